@@ -1,0 +1,1 @@
+"""Paths to text: discovery, decoding, notebooks, suppression comments and imports."""
