@@ -1,0 +1,1 @@
+"""Runs the analysis over a project: selection, workers, cache, baseline and fixes."""

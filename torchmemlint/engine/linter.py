@@ -1,0 +1,79 @@
+"""Checks single files under their settings. Every front end goes through here, so all agree."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torchmemlint.engine.analyser import Analyser
+from torchmemlint.engine.baseline import Baseline, match, read_baseline
+from torchmemlint.engine.identity import identities
+from torchmemlint.engine.results import Analysis
+from torchmemlint.findings import Finding
+from torchmemlint.settings import SettingsFinder
+from torchmemlint.source.files import ProjectFiles
+from torchmemlint.source.patterns import matches
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The findings to report, and the counts of those in the baseline and of its unused entries."""
+
+    findings: tuple[Finding, ...]
+    accepted: int = 0
+    stale: int = 0
+
+
+class Linter:
+    """Paths are absolute. Methods raise SettingsError for bad settings or a bad baseline."""
+
+    def __init__(
+        self, finder: SettingsFinder, files: ProjectFiles | None = None, use_baselines: bool = True
+    ) -> None:
+        self.finder = finder
+        self.files = files or ProjectFiles()
+        self.baselines: dict[str, Baseline] = {}
+        self._use_baselines = use_baselines
+        self._analyser = Analyser(self.files)
+
+    def refresh(self, finder: SettingsFinder) -> None:
+        """Look at the disk anew, and keep the analysis of the modules that have not changed."""
+        self.finder = finder
+        self.files.forget()
+        self.baselines.clear()
+
+    def analyse(self, path: str, *, parsed: bool = False, noqa: bool = True) -> Analysis:
+        limit = self.finder.for_file(path).max_layer_bytes
+        return self._analyser.analyse(path, limit, parsed=parsed, noqa=noqa)
+
+    def enabled_codes(self, path: str) -> frozenset[str]:
+        settings = self.finder.for_file(path)
+        codes = settings.codes
+        for pattern, ignored in settings.per_file_ignores:
+            if matches(pattern, path) != pattern.glob.startswith("!"):
+                codes -= ignored
+        return codes
+
+    def enabled(self, path: str, analysis: Analysis) -> list[Finding]:
+        codes = self.enabled_codes(path) if analysis.findings else frozenset()
+        return [finding for finding in analysis.findings if finding.code in codes]
+
+    def select(self, path: str, analysis: Analysis) -> Selection:
+        findings = self.enabled(path, analysis)
+        entries = self.baseline_for(path).get(path)
+        if not entries or analysis.error:
+            return Selection(tuple(findings))
+        known, unused = match(identities(findings, self.files.readable(path)), entries)
+        codes = self.enabled_codes(path)
+        return Selection(
+            tuple(finding for finding, accepted in zip(findings, known, strict=True) if not accepted),
+            accepted=sum(known),
+            stale=sum(entry.code in codes for entry in unused),
+        )
+
+    def baseline_for(self, path: str) -> Baseline:
+        file = self.finder.for_file(path).baseline
+        if file is None or not self._use_baselines:
+            return {}
+        if file not in self.baselines:
+            self.baselines[file] = read_baseline(file)
+        return self.baselines[file]

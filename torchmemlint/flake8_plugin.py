@@ -1,0 +1,65 @@
+"""The flake8 plugin. It reports what `torchmemlint check` reports, under the same settings."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, ClassVar
+
+from torchmemlint import __version__
+
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+    from torchmemlint.engine.linter import Linter
+
+
+class Plugin:
+    name = "torchmemlint"
+    version = __version__
+
+    # Shared by the files of one run, so that an imported module is analysed once.
+    _linter: ClassVar[Linter | None] = None
+
+    # Asking for `tree` makes flake8 call us once for each file that parses.
+    def __init__(self, tree: object, lines: list[str], filename: str, options: Namespace) -> None:
+        self._text = "".join(lines)
+        self._filename = filename
+        self._options = options
+
+    @classmethod
+    def parse_options(cls, options: Namespace) -> None:
+        """Starts a run. An editor may do many in one process."""
+        cls._linter = None
+
+    def run(self) -> Iterator[tuple[int, int, str, type[Plugin]]]:
+        from torchmemlint.engine.analyser import internal_error
+        from torchmemlint.report.terminal import printable
+        from torchmemlint.settings import SettingsError
+
+        # An exception would make flake8 discard the findings of every file.
+        try:
+            problems = self._problems()
+        except SettingsError as error:
+            problems = [(1, 1, f"TML000 {error}")]
+        except Exception as error:
+            problems = [(1, 1, f"TML000 {internal_error(error)}")]
+        for line, column, text in problems:
+            yield line, column - 1, printable(text), Plugin
+
+    def _problems(self) -> list[tuple[int, int, str]]:
+        from torchmemlint.engine.linter import Linter
+        from torchmemlint.settings import SettingsFinder
+        from torchmemlint.source.discovery import is_excluded
+        from torchmemlint.source.script import Script
+
+        linter = Plugin._linter = Plugin._linter or Linter(SettingsFinder(isolated=self._options.isolated))
+        path = os.path.abspath(self._filename)
+        if is_excluded(path, linter.finder):
+            return []
+        with linter.files.holding(path, Script(self._text)):
+            analysis = linter.analyse(path, parsed=True, noqa=not self._options.disable_noqa)
+            findings = linter.select(path, analysis).findings
+        if error := analysis.error:
+            return [(error.line or 1, error.column or 1, f"TML000 {error.message}")]
+        return [(each.span.line, each.span.column, f"{each.code} {each.message}") for each in findings]

@@ -1,0 +1,31 @@
+"""The number of findings of each rule, most frequent first."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+
+from torchmemlint.catalogue import RULES
+from torchmemlint.engine.results import Report
+from torchmemlint.report.terminal import Painter
+
+
+def as_text(report: Report, paint: Painter) -> str:
+    return "".join(
+        f"{count:>5}  {paint('bold', code)}  {RULES[code].name}{f' ({fixable} fixable)' if fixable else ''}\n"
+        for code, count, fixable in _rows(report)
+    )
+
+
+def as_json(report: Report) -> str:
+    rows = [
+        {"code": code, "name": RULES[code].name, "count": count, "fixable": fixable}
+        for code, count, fixable in _rows(report)
+    ]
+    return json.dumps(rows, indent=2) + "\n"
+
+
+def _rows(report: Report) -> list[tuple[str, int, int]]:
+    counts = Counter(sorted(finding.code for finding in report.findings))
+    fixable = Counter(finding.code for finding in report.findings if finding.fix and finding.fix.safe)
+    return [(code, count, fixable[code]) for code, count in counts.most_common()]

@@ -1,0 +1,55 @@
+"""The closing lines: what happened, and what to do next."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from torchmemlint.engine.run import Change, Outcome
+from torchmemlint.findings import Finding
+from torchmemlint.report.terminal import Painter, counted
+from torchmemlint.settings import LEVELS
+
+
+def closing_summary(outcome: Outcome, changes: Sequence[Change], paint: Painter) -> str:
+    report = outcome.report
+    lines = [f"Fixed {fix_count(changes)}."] if changes else []
+    checked = counted(report.files_checked, "file")
+    if report.findings:
+        levels = Counter(finding.level for finding in report.findings)
+        split = ", ".join(counted(levels[level], level) for level in LEVELS if levels[level])
+        total = counted(len(report.findings), "new finding" if outcome.accepted else "finding")
+        lines.append(paint("bold", f"{total} ({split}){' left' if changes else ''} in {checked} checked."))
+    elif report.files_checked:
+        nothing = "No new findings" if outcome.accepted else "No findings"
+        lines.append(paint("good", f"{nothing}{' left' if changes else ''} in {checked} checked."))
+    if report.errors:
+        lines.append(paint("bad", f"{counted(len(report.errors), 'file')} could not be processed."))
+    if outcome.accepted:
+        lines.append(f"The baseline hides {counted(outcome.accepted, 'finding')}.")
+    if outcome.stale:
+        stale = counted(outcome.stale, "stale entry", "stale entries")
+        lines.append(f"The baseline has {stale}; `--write-baseline` brings it up to date.")
+    return "".join(line + "\n" for line in [*lines, *_next_steps(report.findings)])
+
+
+def diff_summary(outcome: Outcome, changes: Sequence[Change]) -> str:
+    lines = [f"Would fix {fix_count(changes)}." if changes else "Nothing to fix."]
+    if unsafe := sum(not finding.fix.safe for finding in outcome.report.findings if finding.fix):
+        lines.append(f"`--unsafe-fixes` adds {counted(unsafe, 'fix', 'fixes')} that may change results.")
+    return "".join(line + "\n" for line in lines)
+
+
+def fix_count(changes: Sequence[Change]) -> str:
+    return f"{counted(sum(change.fixes for change in changes), 'finding')} in {counted(len(changes), 'file')}"
+
+
+def _next_steps(findings: Sequence[Finding]) -> Iterator[str]:
+    safety = Counter(finding.fix.safe for finding in findings if finding.fix)
+    if safety[True]:
+        yield f"`--fix` applies {counted(safety[True], 'safe fix', 'safe fixes')}."
+    if safety[False]:
+        unsafe = counted(safety[False], "fix", "fixes")
+        yield f"`--diff --unsafe-fixes` shows {unsafe} that may change results."
+    if findings:
+        yield "`torchmemlint confirm` runs the flagged code and measures its memory."

@@ -1,0 +1,110 @@
+"""Finds the files to check."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+from torchmemlint.settings import SettingsFinder
+from torchmemlint.source.patterns import IgnoreFile, excluded_by, ignored_by, matches, parts_below
+
+SKIPPED_FOLDERS = frozenset(
+    {
+        *(".git", ".hg", ".svn", ".direnv", ".eggs", ".ipynb_checkpoints", ".mypy_cache", ".nox", ".pixi"),
+        *(".pytest_cache", ".ruff_cache", ".torchmemlint_cache", ".tox", ".venv", "__pycache__"),
+        *("__pypackages__", "dist-packages", "node_modules", "site-packages"),
+    }
+)
+_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
+_SUFFIXES = (".py", ".pyw", ".ipynb")
+
+
+def discover(paths: Iterable[str], finder: SettingsFinder, force_exclude: bool = False) -> list[str]:
+    """The sorted absolute paths to check, each file once.
+
+    A path that was named is taken whatever it is, and so is a folder that cannot be listed: reading it
+    gives the error.
+    """
+    found: list[str] = []
+    for path in map(os.path.abspath, paths):
+        is_folder = os.path.isdir(path)
+        if not (force_exclude and is_excluded(path, finder, is_folder)):
+            found += _walk(path, finder) if is_folder else [path]
+    # Of a file and the links to it, keep the file.
+    by_target = {os.path.realpath(path): path for path in sorted(found, key=_link_first)}
+    return sorted(by_target.values(), key=lambda path: path.split(os.sep))
+
+
+def is_excluded(path: str, finder: SettingsFinder, is_folder: bool = False) -> bool:
+    """Whether settings or a skipped folder inside the project rule out a path that was named."""
+    settings = finder.for_file(path)
+    if not SKIPPED_FOLDERS.isdisjoint(parts_below(settings.root, path)):
+        return True
+    return excluded_by(settings.exclude, path, is_folder)
+
+
+def _link_first(path: str) -> tuple[bool, str]:
+    return not os.path.islink(path), path
+
+
+def _walk(top: str, finder: SettingsFinder) -> Iterator[str]:
+    pending = [(top, _ignore_files_above(top))]
+    while pending:
+        folder, ignore_files = pending.pop()
+        try:
+            with os.scandir(folder) as listing:
+                entries = {entry.name: entry for entry in listing}
+        except OSError:
+            yield folder
+            continue
+        if folder != top and any(marker in entries for marker in _ENVIRONMENT_MARKERS):
+            continue
+        if ".git" in entries:
+            ignore_files = [_repository_excludes(folder)]
+        if ".gitignore" in entries:
+            ignore_files = [*ignore_files, IgnoreFile(folder, entries[".gitignore"].path)]
+        # Naming an excluded folder asks for it.
+        exclude = [
+            pattern for pattern in finder.for_folder(folder).exclude if not matches(pattern, top, True)
+        ]
+        for name, entry in entries.items():
+            # Links to folders are not followed, so the walk cannot loop.
+            is_folder = entry.is_dir(follow_symlinks=False)
+            wanted = name not in SKIPPED_FOLDERS if is_folder else _is_source(entry)
+            path = entry.path
+            if (
+                wanted
+                and not excluded_by(exclude, path, is_folder)
+                and not ignored_by(ignore_files, path, is_folder)
+            ):
+                if is_folder:
+                    pending.append((path, ignore_files))
+                else:
+                    yield path
+
+
+def _is_source(entry: os.DirEntry[str]) -> bool:
+    # "._name.py" holds the attributes of "name.py" in archives made on macOS.
+    return (
+        entry.name.lower().endswith(_SUFFIXES) and not entry.name.startswith("._") and os.path.isfile(entry)
+    )
+
+
+def _ignore_files_above(top: str) -> list[IgnoreFile]:
+    """Those of the enclosing repository, unless they ignore the very folder that was named."""
+    folders = [top]
+    while not os.path.exists(os.path.join(folders[0], ".git")):
+        if os.path.dirname(folders[0]) == folders[0]:
+            return []
+        folders.insert(0, os.path.dirname(folders[0]))
+    files = [_repository_excludes(folders[0])]
+    for folder, child in pairwise(folders):
+        files.append(IgnoreFile(folder, os.path.join(folder, ".gitignore")))
+        if ignored_by(files, child, True):
+            files = []
+    return files
+
+
+def _repository_excludes(root: str) -> IgnoreFile:
+    return IgnoreFile(root, os.path.join(root, ".git", "info", "exclude"))
