@@ -9,13 +9,11 @@ from itertools import pairwise
 from torchmemlint.settings import SettingsFinder
 from torchmemlint.source.patterns import IgnoreFile, excluded_by, ignored_by, matches, parts_below
 
-SKIPPED_FOLDERS = frozenset(
-    {
-        *(".git", ".hg", ".svn", ".direnv", ".eggs", ".ipynb_checkpoints", ".mypy_cache", ".nox", ".pixi"),
-        *(".pytest_cache", ".ruff_cache", ".torchmemlint_cache", ".tox", ".venv", "__pycache__"),
-        *("__pypackages__", "dist-packages", "node_modules", "site-packages"),
-    }
-)
+_INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages", "__pypackages__"})
+_SKIPPED_FOLDERS = _INSTALL_FOLDERS | {
+    *(".git", ".hg", ".svn", ".direnv", ".eggs", ".ipynb_checkpoints", ".mypy_cache", ".nox", ".pixi"),
+    *(".pytest_cache", ".ruff_cache", ".torchmemlint_cache", ".tox", ".venv", "__pycache__", "node_modules"),
+}
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 _SUFFIXES = (".py", ".pyw", ".ipynb")
 
@@ -39,9 +37,13 @@ def discover(paths: Iterable[str], finder: SettingsFinder, force_exclude: bool =
 def is_excluded(path: str, finder: SettingsFinder, is_folder: bool = False) -> bool:
     """Whether settings or a skipped folder inside the project rule out a path that was named."""
     settings = finder.for_file(path)
-    if not SKIPPED_FOLDERS.isdisjoint(parts_below(settings.root, path)):
+    if not _SKIPPED_FOLDERS.isdisjoint(parts_below(settings.root, path)):
         return True
     return excluded_by(settings.exclude, path, is_folder)
+
+
+def is_installed(path: str) -> bool:
+    return not _INSTALL_FOLDERS.isdisjoint(path.split(os.sep))
 
 
 def _link_first(path: str) -> tuple[bool, str]:
@@ -71,7 +73,7 @@ def _walk(top: str, finder: SettingsFinder) -> Iterator[str]:
         for name, entry in entries.items():
             # Links to folders are not followed, so the walk cannot loop.
             is_folder = entry.is_dir(follow_symlinks=False)
-            wanted = name not in SKIPPED_FOLDERS if is_folder else _is_source(entry)
+            wanted = name not in _SKIPPED_FOLDERS if is_folder else _is_source(entry)
             path = entry.path
             if (
                 wanted
