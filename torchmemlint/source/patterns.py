@@ -1,20 +1,62 @@
-"""Matches paths against the patterns of settings and of .gitignore files."""
+"""Matches paths against the patterns of settings and of .gitignore files.
+
+pathspec is not used: it misjudges folders under `!*/`, and so skips all of a project that lists what to keep.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from torchmemlint.findings import SourceError
 from torchmemlint.settings import PathPattern
 from torchmemlint.source.disk import read_bytes
 
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
+
+class _Glob:
+    """One pattern. As in git, it speaks of a path itself, and not of what lies below it."""
+
+    def __init__(self, text: str) -> None:
+        self.negated = text.startswith("!")
+        text = text.removeprefix("!")
+        self._folders_only = text.endswith("/")
+        text = text.removesuffix("/")
+        self._anchored = "/" in text
+        self._segments = [
+            re.sub(r"\\(.)|\[\^", _for_fnmatch, part) for part in text.removeprefix("/").split("/")
+        ]
+        if self._anchored and self._segments[-1] == "**":
+            self._segments.append("*")
+
+    def matches(self, names: Sequence[str], is_folder: bool) -> bool:
+        if self._folders_only and not is_folder:
+            return False
+        if not self._anchored:
+            return fnmatchcase(names[-1], self._segments[0])
+        # How many names the segments so far can have used up.
+        reached = [0]
+        for segment in self._segments:
+            if segment == "**":
+                reached = list(range(reached[0], len(names) + 1))
+            else:
+                reached = [
+                    used + 1 for used in reached if used < len(names) and fnmatchcase(names[used], segment)
+                ]
+            if not reached:
+                return False
+        return len(names) in reached
+
+
+_glob = lru_cache(1024)(_Glob)
+
+
+def _for_fnmatch(match: re.Match[str]) -> str:
+    if match[1] is None:
+        return "[!"
+    return f"[{match[1]}]" if match[1] in "*?[" else match[1]
 
 
 def parts_below(folder: str, path: str) -> list[str]:
@@ -25,11 +67,9 @@ def parts_below(folder: str, path: str) -> list[str]:
 
 def matches(pattern: PathPattern, path: str, is_folder: bool = False) -> bool:
     """Whether the pattern, without its `!`, names `path` or a folder above it."""
-    parts = parts_below(pattern.folder, path)
-    spec = _compiled((re.sub("^#", r"\\#", pattern.glob.removeprefix("!")),))
+    names, glob = parts_below(pattern.folder, path), _glob(pattern.glob)
     return any(
-        spec.match_file("/".join(parts[:length]) + ("/" if is_folder or length < len(parts) else ""))
-        for length in range(1, len(parts) + 1)
+        glob.matches(names[:count], is_folder or count < len(names)) for count in range(1, len(names) + 1)
     )
 
 
@@ -45,17 +85,18 @@ class IgnoreFile:
     def __init__(self, folder: str, path: str) -> None:
         self._folder = folder
         try:
-            self._lines = tuple(read_bytes(path).decode("utf-8-sig", "surrogateescape").splitlines())
+            lines = read_bytes(path).decode("utf-8-sig", "surrogateescape").splitlines()
         except SourceError:
-            self._lines = ()
-        self._spec = _compiled(self._lines) if self._lines else None
+            lines = []
+        stripped = (line.rstrip(" ") + " " * line.rstrip(" ").endswith("\\") for line in lines)
+        self._globs = [_Glob(line) for line in stripped if line and not line.startswith("#")]
 
     def verdict(self, path: str, is_folder: bool) -> bool | None:
         """Whether `path` is ignored, or None if no line speaks of it."""
-        if self._spec is None:
-            return None
-        relative = "/".join(parts_below(self._folder, path))
-        return self._spec.check_file(relative + "/" if is_folder else relative).include
+        names = parts_below(self._folder, path)
+        return next(
+            (not glob.negated for glob in reversed(self._globs) if glob.matches(names, is_folder)), None
+        )
 
 
 def ignored_by(files: Sequence[IgnoreFile], path: str, is_folder: bool) -> bool:
@@ -64,23 +105,3 @@ def ignored_by(files: Sequence[IgnoreFile], path: str, is_folder: bool) -> bool:
         if (verdict := file.verdict(path, is_folder)) is not None:
             return verdict
     return False
-
-
-@lru_cache(1024)
-def _compiled(lines: tuple[str, ...]) -> GitIgnoreSpec:
-    from pathspec import GitIgnoreSpec
-
-    def compile_lines(lines: Iterable[str]) -> GitIgnoreSpec | None:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return GitIgnoreSpec.from_lines(lines)
-        except (ValueError, re.error):
-            return None
-
-    # To git, a malformed line matches nothing.
-    return (
-        compile_lines(lines)
-        or compile_lines([line for line in lines if compile_lines([line]) is not None])
-        or GitIgnoreSpec([])
-    )

@@ -47,7 +47,7 @@ class Suppressions:
                     above |= prefixes
                 elif comment.alone:
                     self._add([comment.line + 1], prefixes)
-                prefixes |= self._noqas(comment)
+                prefixes = self._noqas(comment) | (set() if comment.alone else prefixes)
                 # Formatters move a comment behind the bracket that closes its statement.
                 self._add(
                     _lines_of(logical) if comment.line == logical.end_line else [comment.line], prefixes
