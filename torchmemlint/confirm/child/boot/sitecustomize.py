@@ -1,0 +1,43 @@
+"""Loads the child package by path: as `sitecustomize` for a real program, or as a script for snippets.
+
+Any Python may start here, so this file keeps to old syntax until it has checked the version.
+"""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = "_torchmemlint_child"
+
+
+def _start(module: str) -> None:
+    folder = os.path.dirname(_HERE)
+    spec = importlib.util.spec_from_file_location(
+        _PACKAGE, os.path.join(folder, "__init__.py"), submodule_search_locations=[folder]
+    )
+    assert spec is not None
+    sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
+    importlib.import_module(_PACKAGE + "." + module).start(os.environ["TORCHMEMLINT_PLAN"])
+
+
+def _run_the_hidden_sitecustomize() -> None:
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    if spec and spec.loader:
+        sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["sitecustomize"])
+
+
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+_supported = tuple(sys.version_info) >= (3, 10)
+if not _supported:
+    sys.stderr.write("torchmemlint confirm needs Python 3.10 or newer, and " + sys.executable + " is older\n")
+if __name__ == "__main__":
+    if _supported:
+        _start("snippet.experiments")
+else:
+    _run_the_hidden_sitecustomize()
+    if _supported and os.path.exists(os.environ.get("TORCHMEMLINT_PLAN", "")):
+        _start("program")

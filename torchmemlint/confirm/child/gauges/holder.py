@@ -1,0 +1,105 @@
+"""Measures what a holder keeps after each step: its own tensors, and the graph behind them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from ..holdings import Storages, is_leaf, nodes_behind, roots_of, saved_by, serial, storage_of, tensors_in
+from .base import Gauge, Reading
+
+if TYPE_CHECKING:
+    from ..probe import Probe
+
+_HOOKED_ROOTS = 8
+_REPEATS = 200
+# Walking a growing graph at every step takes quadratic time, so past this many nodes steps are left out.
+_NODES_PER_STEP = 50_000
+
+
+class Holder(Gauge):
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self._old_roots: set[int] = set()
+        self._old_storages: dict[int, int] = {}
+        self._next_walk = 0
+        self._early: Reading | None = None
+        # Whether the statement has brought in a graph, as opposed to building on the holder's own.
+        self._feeds = False
+
+    def wants_repeats(self) -> bool:
+        return not self._feeds and self.probe.executions < _REPEATS
+
+    def enter(self, holders: Sequence[object]) -> None:
+        tensors = tensors_in(holders)
+        self._old_roots = set(map(serial, roots_of(tensors)))
+        self._old_storages = _sizes(tensors)
+
+    def leave(self, holders: Sequence[object]) -> Reading | None:
+        if not holders:
+            return None
+        tensors = tensors_in(holders)
+        roots = roots_of(tensors)
+        new_roots = [root for root in roots if serial(root) not in self._old_roots]
+        self._feeds = self._feeds or any(map(is_leaf, nodes_behind(new_roots, stop_at=self._old_roots)))
+        self.report_visits(new_roots[-_HOOKED_ROOTS:])
+        if 0 < self.probe.steps < self._next_walk:
+            return None
+        nodes = nodes_behind(roots)
+        self._next_walk = self.probe.steps + min(len(nodes) // _NODES_PER_STEP, 4) + 1
+        storages = Storages()
+        kept_host, kept_device = storages.add(tensors)
+        shared = [
+            storage
+            for storage in storages.seen.values()
+            if storage.device.type == "cpu" and storage.is_shared()
+        ]
+        graph_host, graph_device = storages.add(saved_by(nodes))
+        spare_host, spare_device = _spare(tensors)
+        reading: Reading = {
+            "nodes": sum(not is_leaf(node) for node in nodes),
+            "graph_host": graph_host,
+            "graph_device": graph_device,
+            "kept_host": kept_host,
+            "kept_device": kept_device,
+            "spare_host": spare_host,
+            "spare_device": spare_device,
+            "segments": len(shared),
+            "shared": sum(storage.nbytes() for storage in shared),
+            "replaced": self._replaced(_sizes(tensors)),
+            "feeds": self._feeds,
+        }
+        self._compare(reading)
+        return reading
+
+    def _replaced(self, sizes: dict[int, int]) -> int:
+        """The size of a block that the statement gave up for a larger one."""
+        gone = max((size for key, size in self._old_storages.items() if key not in sizes), default=0)
+        new = max((size for key, size in sizes.items() if key not in self._old_storages), default=0)
+        return gone if new > gone else 0
+
+    def _compare(self, reading: Reading) -> None:
+        if self.probe.readings <= 2:
+            self._early = reading
+        elif early := self._early:
+            signs = ("nodes", "replaced", "spare_host", "spare_device", "segments", "kept_device")
+            self.shows = self.shows or any(reading[sign] > early[sign] for sign in signs)
+
+
+def _sizes(tensors: list[Tensor]) -> dict[int, int]:
+    storages = (storage_of(tensor) for tensor in tensors)
+    return {storage._cdata: storage.nbytes() for storage in storages if storage is not None}
+
+
+def _spare(tensors: list[Tensor]) -> tuple[int, int]:
+    """Host and device bytes of the holder's storages that none of its tensors shows."""
+    unused: Counter[tuple[bool, int]] = Counter()
+    for tensor in tensors:
+        if (storage := storage_of(tensor)) is not None:
+            key = (tensor.is_cuda, storage._cdata)
+            unused[key] = unused.get(key, storage.nbytes()) - tensor.numel() * tensor.element_size()
+    host, device = (sum(size for key, size in (+unused).items() if key[0] is cuda) for cuda in (False, True))
+    return host, device

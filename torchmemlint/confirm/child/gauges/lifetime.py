@@ -1,0 +1,144 @@
+"""Gauges for memory that outlives its use where no variable names it."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from ..holdings import Storages, activations, nodes_behind, roots_of, tensors_in
+from .base import Gauge, Reading, Survivors, by_place, total
+
+if TYPE_CHECKING:
+    from ..probe import Probe
+
+
+def _results(value: object) -> list[torch.Tensor]:
+    """A module or an accelerator is no result, whatever tensors it has."""
+    return tensors_in([value]) if isinstance(value, torch.Tensor | tuple | list | dict) else []
+
+
+def _storages(tensors: list[torch.Tensor]) -> list[torch.UntypedStorage]:
+    storages = Storages()
+    storages.add(tensors)
+    return list(storages.seen.values())
+
+
+class Activations(Gauge):
+    """The activations that a forward pass saves, and whether a backward pass ever uses them."""
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self._largest: Reading | None = None
+
+    def enter(self, holders: Sequence[object]) -> None:
+        self._largest = {"host": 0, "device": 0, "nodes": 0}
+
+    def watch(self, value: Any) -> None:
+        if self._largest is not None and (roots := roots_of(_results(value))):
+            nodes = nodes_behind(roots)
+            self.report_visits(roots[:8])
+            if len(nodes) > self._largest["nodes"]:
+                self._largest = {**by_place(activations(nodes)), "nodes": len(nodes)}
+                self.shows = True
+
+    def leave(self, holders: Sequence[object]) -> Reading | None:
+        reading, self._largest = self._largest, None
+        return reading
+
+
+class Retained(Gauge):
+    """What a backward pass left unfreed, and how much of that is alive when the next step begins."""
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self._roots: list[Any] | None = None
+        self._before: Reading = {"host": 0, "device": 0}
+        self._survivors = Survivors()
+
+    def enter(self, holders: Sequence[object]) -> None:
+        self._roots = []
+
+    def watch(self, value: Any) -> None:
+        if self._roots is not None:
+            self._roots += roots_of(_results(value))
+
+    def leave(self, holders: Sequence[object]) -> Reading | None:
+        nodes, self._roots = nodes_behind(self._roots or ()), None
+        left = activations(nodes)
+        self._survivors.add(left)
+        # A second pass may start from any node, and needs the graph only if that node saved something.
+        self.report_visits(node for node in nodes if activations([node]))
+        self.shows = self.shows or bool(left)
+        return {"left": total(by_place(left)), **self._before}
+
+    def abandon(self) -> None:
+        self._roots = None
+
+    def tick(self) -> Reading | None:
+        self._before = self._survivors.alive()
+        return None
+
+
+class Cycle(Gauge):
+    """Tensors put on a holder that are still alive two steps later, when no variable has them."""
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self._survivors = Survivors()
+
+    def leave(self, holders: Sequence[object]) -> Reading | None:
+        reading = self._survivors.alive(until_step=self.probe.steps - 2)
+        self._survivors.add(_storages(tensors_in(holders)), self.probe.steps)
+        self.shows = self.shows or total(reading) > 0
+        return reading
+
+
+class Hooks(Gauge):
+    """How many of the hooks that the statement registered are still in place, and what they keep."""
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self._handles: list[RemovableHandle] = []
+
+    def watch(self, value: Any) -> None:
+        # A handle refers to its module only weakly.
+        if isinstance(value, RemovableHandle) and not any(value is handle for handle in self._handles[-4:]):
+            self._handles.append(value)
+
+    def leave(self, holders: Sequence[object]) -> Reading | None:
+        self._handles = [handle for handle in self._handles if handle.id in (handle.hooks_dict_ref() or ())]
+        hooks = [(handle.hooks_dict_ref() or {}).get(handle.id) for handle in self._handles]
+        storages = _storages(tensors_in(hooks, closures=True))
+        self.shows = self.shows or len(hooks) > 3
+        return {"hooks": len(hooks), **by_place(storages)}
+
+
+class Cache(Gauge):
+    """The tensors among a cached function's arguments, and how many bytes clearing the cache frees."""
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self._function: Any = None
+        self._survivors = Survivors()
+
+    def watch(self, value: Any) -> None:
+        self._function = value
+
+    def leave(self, holders: Sequence[object]) -> Reading | None:
+        self._survivors.add(_storages(tensors_in(holders, parameters=True)))
+        return self._survivors.alive()
+
+    def finish(self) -> Reading | None:
+        if not self.probe.executions or not hasattr(self._function, "cache_clear"):
+            return None
+        gc.collect()
+        before = self._survivors.alive()
+        self._function.cache_clear()
+        gc.collect()
+        freed = total(before) - total(self._survivors.alive())
+        self.shows = freed > 0
+        return {**before, "freed": freed}

@@ -1,0 +1,172 @@
+"""What a holder keeps alive: its tensors, and the autograd graph behind them. Nothing here keeps either."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ATOMS = (str, bytes, int, float, complex, type(None), type, types.ModuleType)
+_MOST_OBJECTS = 1_000_000
+_MOST_ATTRIBUTE_LEVELS = 5
+
+
+def tensors_in(roots: Iterable[object], closures: bool = False, parameters: bool = False) -> list[Tensor]:
+    """No property, iterator or other code of the user's is run."""
+    found: list[Tensor] = []
+    seen: set[int] = set()
+    pending = deque((root, 0) for root in roots)
+    while pending and len(seen) < _MOST_OBJECTS:
+        item, level = pending.popleft()
+        if issubclass(type(item), _ATOMS) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tensor) and (parameters or not isinstance(item, torch.nn.Parameter)):
+            found.append(item)
+        pending.extend((member, level) for member in _members(item, closures))
+        if level < _MOST_ATTRIBUTE_LEVELS:
+            pending.extend((member, level + 1) for member in _attributes(item))
+    return found
+
+
+def _members(item: Any, closures: bool) -> Iterable[object]:
+    kind = type(item)
+    if issubclass(kind, dict):
+        return list(dict.values(item))
+    for container in (list, tuple, deque, set, frozenset):
+        if issubclass(kind, container):
+            return list(container.__iter__(item))
+    if kind.__module__ == "numpy" and kind.__name__ == "ndarray":
+        return [item.base, *item.flat] if item.dtype.hasobject else [item.base]
+    if closures and kind is types.FunctionType:
+        return [*(item.__closure__ or ()), item.__defaults__]
+    if closures and kind is types.MethodType:
+        return [item.__self__]
+    if closures and kind is functools.partial:
+        return [item.func, item.args, item.keywords]
+    if kind is types.CellType:
+        try:
+            return [item.cell_contents]
+        except ValueError:
+            pass
+    return ()
+
+
+def _attributes(item: object) -> Iterator[object]:
+    kind = type(item)
+    if kind.__dictoffset__:
+        yield from list(object.__getattribute__(item, "__dict__").values())
+    for slot in _slots(kind):
+        try:
+            yield slot.__get__(item)
+        except AttributeError:
+            continue
+
+
+@functools.lru_cache(1024)
+def _slots(kind: type) -> list[types.MemberDescriptorType]:
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def roots_of(tensors: Iterable[Tensor]) -> list[Any]:
+    """The newest graph nodes. A view made without gradients keeps its base's graph."""
+    nodes = (
+        tensor.grad_fn or (tensor._base.grad_fn if tensor._base is not None else None) for tensor in tensors
+    )
+    return [node for node in nodes if node is not None]
+
+
+def serial(node: Any) -> int:
+    """Names a node without keeping it: torch numbers them as they are made."""
+    return int(node._sequence_nr())
+
+
+def nodes_behind(roots: Iterable[Any], stop_at: Collection[int] = ()) -> list[Any]:
+    seen: dict[int, Any] = {}
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node is not None and id(node) not in seen and not (stop_at and serial(node) in stop_at):
+            seen[id(node)] = node
+            pending += [following for following, _ in node.next_functions]
+    return list(seen.values())
+
+
+def is_leaf(node: Any) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def saved_by(nodes: Iterable[Any]) -> Iterator[Tensor]:
+    """The tensors that nodes keep for backward. They are not unpacked, so nothing is recomputed."""
+    for node in nodes:
+        for name in _saved_names(type(node)):
+            try:
+                saved = getattr(node, name)
+                packed = [entry.data for entry in (saved if isinstance(saved, tuple) else (saved,))]
+            # Freed by backward, or a torch that does not show them.
+            except (RuntimeError, AttributeError):
+                continue
+            for entry in packed:
+                if entry is not None:
+                    yield from (entry,) if type(entry) is Tensor else tensors_in([entry])
+        if attributes := getattr(node, "__dict__", None):
+            yield from tensors_in(attributes.values())
+        if is_leaf(node):
+            yield node.variable
+
+
+@functools.lru_cache(1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+class Storages:
+    """Bytes by place, each storage counted once."""
+
+    def __init__(self) -> None:
+        self.seen: dict[int, torch.UntypedStorage] = {}
+
+    def add(self, tensors: Iterable[Tensor]) -> tuple[int, int]:
+        """The host and device bytes that were not counted before."""
+        new = []
+        for tensor in tensors:
+            storage = storage_of(tensor)
+            if storage is not None and storage._cdata not in self.seen:
+                self.seen[storage._cdata] = storage
+                new.append(storage)
+        return bytes_by_place(new)
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    try:
+        storage = tensor.untyped_storage()
+    # Sparse tensors have none.
+    except (RuntimeError, NotImplementedError):
+        return None
+    return None if storage.device.type == "meta" else storage
+
+
+def bytes_by_place(storages: Iterable[torch.UntypedStorage]) -> tuple[int, int]:
+    host = device = 0
+    for storage in storages:
+        if storage.device.type == "cuda":
+            # The caching allocator hands out multiples of 512 bytes.
+            device += -(-storage.nbytes() // 512) * 512
+        else:
+            host += storage.nbytes()
+    return host, device
+
+
+def activations(nodes: list[Any]) -> list[torch.UntypedStorage]:
+    """What the nodes keep besides the weights and other leaves that they lead to."""
+    storages = Storages()
+    storages.add(node.variable for node in nodes if is_leaf(node))
+    leaves = len(storages.seen)
+    storages.add(saved_by(nodes))
+    return list(storages.seen.values())[leaves:]

@@ -1,0 +1,174 @@
+"""Puts probes around sites in a syntax tree. Every original node keeps its line."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from .plan import Position, Site
+
+# The builtin through which instrumented code reaches its probes.
+PROBES = "__torchmemlint__"
+
+LOOPS = (ast.For, ast.AsyncFor, ast.While)
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.GeneratorExp, ast.DictComp)
+
+_WATCHING_CALLS = ("activations", "hooks", "rebuilt", "checkpoint", "history", "weights")
+_Node = TypeVar("_Node", bound=ast.AST)
+
+
+def position(node: Any) -> Position:
+    return node.lineno, node.col_offset
+
+
+def extent(node: Any) -> tuple[int, int, int, int]:
+    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
+
+
+def placed(new: _Node, like: ast.AST) -> _Node:
+    for node in ast.walk(new):
+        if "lineno" in node._attributes and not hasattr(node, "lineno"):
+            ast.copy_location(node, like)
+    return new
+
+
+def thunk(body: ast.expr) -> ast.Lambda:
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), body)
+
+
+def instrument(tree: ast.Module, sites: Sequence[Site]) -> ast.Module:
+    nodes = [node for node in ast.walk(tree) if isinstance(node, (ast.stmt, ast.Lambda, *COMPREHENSIONS))]
+    statements = {position(node): node for node in nodes if isinstance(node, ast.stmt)}
+    expressions = {position(node): node for node in nodes if isinstance(node, ast.expr)}
+    inserter = _Inserter()
+    for site in sites:
+        if statement := statements.get(site.statement):
+            inner = expressions.get(site.inner) if site.inner else None
+            step = (statements.get(site.step) or expressions.get(site.step)) if site.step else None
+            inserter.plan(site, statement, inner, inner if site.step == site.inner else step)
+    inserter.visit(tree)
+    return tree
+
+
+def _probe(site: Site, method: str, *arguments: ast.expr) -> ast.Call:
+    probe = ast.Subscript(ast.Name(PROBES, ast.Load()), ast.Constant(site.id), ast.Load())
+    return ast.Call(ast.Attribute(probe, method, ast.Load()), list(arguments), [])
+
+
+def _holders(site: Site) -> list[ast.expr]:
+    thunks: list[ast.expr] = []
+    for holder in site.holders:
+        expression = ast.parse(holder, mode="eval").body
+        for node in ast.walk(expression):
+            vars(node).pop("lineno", None)
+        thunks.append(thunk(expression))
+    return thunks
+
+
+def _then(first: ast.expr, second: ast.expr) -> ast.expr:
+    """Evaluates both and gives the second, as probes' ticks return None."""
+    return ast.BoolOp(ast.Or(), [first, second])
+
+
+class _Inserter(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self._changes: dict[ast.AST, list[tuple[int, Any, Site]]] = {}
+
+    def plan(self, site: Site, statement: ast.stmt, inner: ast.expr | None, step: ast.AST | None) -> None:
+        def change(node: ast.AST, order: int, method: Any) -> None:
+            self._changes.setdefault(node, []).append((order, method, site))
+
+        if isinstance(statement, FUNCTIONS):
+            change(statement, 0, self._cached_function)
+            return
+        if isinstance(inner, ast.Lambda):
+            change(inner, 0, self._lambda)
+        elif inner is not None and inner is step and site.gauge == "holder":
+            change(inner, 0, self._collecting)
+            change(statement, 2, self._lap)
+        else:
+            change(statement, 0, self._statement)
+        if step is not None:
+            change(step, 1, self._tick)
+        if isinstance(step, LOOPS):
+            change(step, 2, self._lap)
+        for call in _own_calls(inner or statement):
+            if site.gauge in _WATCHING_CALLS:
+                change(call, 1, self._watched)
+            elif site.gauge == "duration" and site.focus in (None, extent(call)):
+                change(call, 0, self._timed)
+            elif site.gauge == "retained" and ast.unparse(call.func).endswith(("backward", "grad")):
+                change(call, 0, self._differentiated)
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        self.generic_visit(node)
+        result = node
+        for _, method, site in sorted(self._changes.get(node, ()), key=lambda change: change[0]):
+            result = method(site, node, result)
+        return placed(result, node) if node in self._changes else result
+
+    def _statement(self, site: Site, node: ast.stmt, result: ast.stmt) -> ast.AST:
+        return ast.With([ast.withitem(_probe(site, "statement", *_holders(site)))], [result])
+
+    def _lap(self, site: Site, node: ast.stmt, result: ast.stmt) -> ast.AST:
+        return ast.With([ast.withitem(_probe(site, "lap"))], [result])
+
+    def _lambda(self, site: Site, node: ast.Lambda, result: ast.AST) -> ast.AST:
+        node.body = _probe(site, "evaluate", thunk(node.body), *_holders(site))
+        return result
+
+    def _collecting(self, site: Site, node: Any, result: ast.AST) -> ast.AST:
+        member = "value" if isinstance(node, ast.DictComp) else "elt"
+        setattr(node, member, _probe(site, "collect", getattr(node, member)))
+        return result
+
+    def _tick(self, site: Site, node: Any, result: ast.AST) -> ast.AST:
+        tick = _probe(site, "tick")
+        if isinstance(node, ast.stmt):
+            body: list[ast.stmt] = vars(node)["body"]
+            body.insert(isinstance(node, FUNCTIONS) and ast.get_docstring(node) is not None, ast.Expr(tick))
+        else:
+            member = next(name for name in ("body", "elt", "key") if name in node._fields)
+            setattr(node, member, _then(tick, getattr(node, member)))
+        return result
+
+    def _watched(self, site: Site, node: ast.Call, result: ast.expr) -> ast.AST:
+        return _probe(site, "watch", result)
+
+    def _timed(self, site: Site, node: ast.Call, result: ast.expr) -> ast.AST:
+        return _probe(site, "watch", _then(_probe(site, "begin"), result))
+
+    def _differentiated(self, site: Site, node: ast.Call, result: ast.AST) -> ast.AST:
+        """The loss is the receiver or an argument, by the spelling of the call."""
+        if isinstance(node.func, ast.Attribute):
+            node.func.value = _probe(site, "watch", node.func.value)
+        if node.args and not isinstance(node.args[0], ast.Starred):
+            node.args[0] = _probe(site, "watch", node.args[0])
+        for keyword in node.keywords:
+            if keyword.arg in ("outputs", "tensors", "loss"):
+                keyword.value = _probe(site, "watch", keyword.value)
+        return result
+
+    def _cached_function(self, site: Site, node: ast.FunctionDef, result: ast.AST) -> ast.AST:
+        extents = [extent(decorator) for decorator in node.decorator_list]
+        index = extents.index(site.focus) if site.focus in extents else 0
+        node.decorator_list.insert(index, _probe(site, "watch").func)
+        parameters = [name.arg for name in ast.walk(node.args) if isinstance(name, ast.arg)]
+        called = _probe(site, "called", *(ast.Name(name, ast.Load()) for name in parameters))
+        node.body.insert(ast.get_docstring(node) is not None, ast.Expr(called))
+        return result
+
+
+def _own_calls(node: ast.AST) -> list[ast.Call]:
+    """Leaves out the calls that must stay in their frame, and those in the body of a compound statement."""
+    calls = []
+    pending = list(ast.iter_child_nodes(node))
+    while pending:
+        child = pending.pop()
+        if not isinstance(child, (ast.stmt, ast.Lambda)):
+            pending += ast.iter_child_nodes(child)
+            if isinstance(child, ast.Call):
+                calls.append(child)
+    return calls

@@ -1,0 +1,88 @@
+"""What the parent asks of the child. Both sides import this file."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+
+# The line and column of an `ast` node.
+Position = tuple[int, int]
+
+# The pseudo-site whose steps are the program's optimizer steps.
+PROGRAM = -1
+# Fewer readings than this show no trend.
+FEWEST_READINGS = 5
+# An L-BFGS history of up to this many entries is no excess.
+SHORT_HISTORY = 10
+
+
+@dataclass(frozen=True)
+class Site:
+    """One statement to watch."""
+
+    id: int
+    path: str
+    gauge: str
+    statement: Position
+    # The loop, comprehension, function or lambda that repeats it.
+    step: Position | None = None
+    # The lambda or comprehension in the statement that holds the flagged code.
+    inner: Position | None = None
+    # The flagged call or decorator: its start, and then its end.
+    focus: tuple[int, int, int, int] | None = None
+    # Expressions without calls for what keeps the memory.
+    holders: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A file's text, as written or with a remedy, and where the site lies in it."""
+
+    text: str
+    site: Site
+
+
+@dataclass(frozen=True)
+class Snippet:
+    written: Variant
+    remedied: Variant | None
+    gpu_only: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    # Where each process writes its events.
+    folder: str
+    steps: int
+    # "auto", "cpu" or "cuda".
+    device: str
+    memory_limit: int | None
+    parent: int
+    # For a real program.
+    sites: list[Site] = field(default_factory=list)
+    # For snippets: the seconds that each may take, and the file that resolves imports.
+    snippets: list[Snippet] = field(default_factory=list)
+    seconds: float = 0
+    may_cut_short: bool = False
+    resolver: str = ""
+
+    def write(self, path: str) -> None:
+        with open(path, "w", encoding="utf-8") as file:
+            json.dump(asdict(self), file)
+
+    @staticmethod
+    def read(path: str) -> Plan:
+        def decoded(members: dict[str, object]) -> object:
+            kind: type = next(kind for key, kind in _BY_KEY if key in members)
+            if kind is Site:
+                members = {
+                    key: tuple(item) if isinstance(item, list) else item for key, item in members.items()
+                }
+            return kind(**members)
+
+        with open(path, encoding="utf-8") as file:
+            plan: Plan = json.load(file, object_hook=decoded)
+        return plan
+
+
+_BY_KEY = (("gauge", Site), ("text", Variant), ("written", Snippet), ("folder", Plan))

@@ -1,0 +1,182 @@
+"""What instrumented code calls. A probe keeps no tensor, changes no value and raises nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from .gauges import GAUGES
+from .gauges.base import Reading
+from .usage import device_facts, device_usage, host_bytes
+
+_Value = TypeVar("_Value")
+_Holder = Callable[[], object]
+_SECOND_USE = ("backward through the graph a second time", "modified by an inplace operation")
+_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "size calculation overflowed")
+
+
+def failure_kind(error: BaseException) -> str:
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    if isinstance(error, MemoryError) or any(phrase in text for phrase in _NO_MEMORY):
+        return "memory"
+    return "backward" if any(phrase in text for phrase in _SECOND_USE) else "other"
+
+
+def describe(error: BaseException) -> str:
+    first = str(error).strip().partition("\n")[0].partition(" (or directly")[0]
+    return f"{type(error).__name__}: {first[:160]}" if first else type(error).__name__
+
+
+def _is_compiling() -> bool:
+    """Code that torch.compile traces is left as it is."""
+    return bool(getattr(getattr(torch, "compiler", None), "is_compiling", bool)())
+
+
+class Probe:
+    def __init__(self, gauge: str, send: Callable[..., None], on_tick: Callable[[Probe], None]) -> None:
+        self.steps = 0
+        self.executions = 0
+        self.readings = 0
+        self.is_measuring = False
+        self.gauge = GAUGES[gauge](self)
+        self.send = send
+        self._on_tick = on_tick
+        self._laps = 0
+        self._read_in_step = -1
+        self._collected: list[object] = []
+        self._spent = 0.0
+        self._broken = False
+        self._told_device = False
+
+    def tick(self) -> None:
+        """A step begins."""
+        if _is_compiling():
+            return
+        self.steps += 1
+        usage = device_usage(torch.cuda)
+        now = time.perf_counter()
+        self.send("step", step=self.steps, clock=now, time=now - self._spent, host=host_bytes(), **usage)
+        self._tell_device()
+        self._ask(self.gauge.tick)
+        self._on_tick(self)
+
+    @contextlib.contextmanager
+    def lap(self) -> Iterator[None]:
+        """Around the loop, which may run once for each epoch."""
+        self._laps += 1
+        try:
+            yield
+        except Exception as error:
+            self.failed(error)
+            raise
+        finally:
+            self._collected.clear()
+
+    def statement(self, *holders: _Holder) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if _is_compiling() else _Execution(self, holders)
+
+    def evaluate(self, expression: Callable[[], _Value], *holders: _Holder) -> _Value:
+        with self.statement(*holders):
+            return expression()
+
+    def collect(self, element: _Value) -> _Value:
+        """A comprehension's result has no name yet, so its elements are listed here until it is complete."""
+        with self.statement(lambda: self._collected):
+            self._collected.append(element)
+        return element
+
+    def begin(self) -> None:
+        self._ask(self.gauge.begin)
+
+    def watch(self, value: _Value) -> _Value:
+        self._ask(functools.partial(self.gauge.watch, value))
+        return value
+
+    def called(self, *arguments: object) -> None:
+        self.tick()
+        self.executions += 1
+        self._ask(functools.partial(self.gauge.leave, arguments))
+
+    def finish(self) -> None:
+        self._ask(self.gauge.finish)
+
+    def failed(self, error: BaseException, here: bool = False) -> bool:
+        """Reports an exception if it is evidence: a lack of memory, or a backward pass into an earlier step."""
+        cause = failure_kind(error)
+        if cause == "memory" or (cause == "backward" and self.gauge.late_visit == self.steps > 0):
+            self.send("raised", step=self.steps, cause=cause, message=describe(error), here=here)
+            return True
+        return False
+
+    def report(self, reading: Reading) -> None:
+        self.readings += 1
+        self.send("reading", step=self.steps, lap=self._laps, **reading)
+
+    def enter(self, holders: Iterable[_Holder]) -> bool:
+        """Whether this execution is measured. Only a step's first is, so that readings compare."""
+        self.executions += 1
+        if self.executions == 1:
+            self.send("ran")
+        if self.steps and self.steps == self._read_in_step and not self.gauge.wants_repeats():
+            return False
+        self._read_in_step = self.steps
+        self._ask(lambda: self.gauge.enter(_values(holders)))
+        return True
+
+    def leave(self, holders: Iterable[_Holder], error: BaseException | None) -> None:
+        if error is None:
+            self._ask(lambda: self.gauge.leave(_values(holders)))
+        else:
+            self._ask(self.gauge.abandon)
+            self.failed(error, here=True)
+        self._tell_device()
+
+    def _tell_device(self) -> None:
+        if not self._told_device and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            self._told_device = True
+            self.send("device", step=self.steps, **device_facts(torch.cuda))
+
+    def _ask(self, question: Callable[[], Reading | None]) -> None:
+        if self._broken or _is_compiling():
+            return
+        start = time.perf_counter()
+        self.is_measuring = True
+        try:
+            with torch._C.DisableTorchFunctionSubclass():
+                reading = question()
+        except Exception as error:
+            self._broken = True
+            self.send("doubt", text=f"the probe failed ({describe(error)})")
+            return
+        finally:
+            self.is_measuring = False
+        if reading is not None:
+            self.report(reading)
+        self._spent += time.perf_counter() - start
+
+
+class _Execution(contextlib.AbstractContextManager[None]):
+    def __init__(self, probe: Probe, holders: tuple[_Holder, ...]) -> None:
+        self._probe = probe
+        self._holders = holders
+
+    def __enter__(self) -> None:
+        self._measured = self._probe.enter(self._holders)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self._measured:
+            self._probe.leave(self._holders, error)
+
+
+def _values(holders: Iterable[_Holder]) -> list[object]:
+    values = []
+    for holder in holders:
+        # Before the first step, the holder may not exist yet.
+        with contextlib.suppress(Exception):
+            values.append(holder())
+    return values

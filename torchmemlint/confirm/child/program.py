@@ -1,0 +1,177 @@
+"""Watches a real program: flagged files are instrumented as they load, and stay as they are on disk."""
+
+from __future__ import annotations
+
+import ast
+import atexit
+import builtins
+import importlib.machinery
+import os
+import runpy
+import sys
+from functools import partial
+from types import CodeType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from .events import Events
+from .instrument import PROBES, instrument
+from .plan import PROGRAM, Plan, Site
+from .watchdog import start_watchdog
+
+if TYPE_CHECKING:
+    from .probe import Probe
+
+_Loader = importlib.machinery.SourceFileLoader
+
+
+def start(plan_path: str) -> None:
+    plan = Plan.read(plan_path)
+    events = Events(plan.folder)
+    group = os.getpgrp() if hasattr(os, "getpgrp") else None
+    events.send("start", group=group, rank=_rank())
+    start_watchdog(plan, events)
+    observer = _Observer(plan, events)
+    setattr(builtins, PROBES, observer)
+    _Loading(plan.sites, observer).install()
+
+
+def _rank() -> int | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdigit() else None
+
+
+class _Observer(dict[int, "Probe"]):
+    """The probes by site, made on first use, and the decision to stop."""
+
+    def __init__(self, plan: Plan, events: Events) -> None:
+        super().__init__()
+        self._plan = plan
+        self._events = events
+        self._gauges = {site.id: site.gauge for site in plan.sites} | {PROGRAM: "gauge"}
+        self._has_steps = any(site.step or site.gauge in ("history", "cache") for site in plan.sites)
+        self._past_limit: dict[int, int] = {}
+        self._finished = False
+
+    def __missing__(self, site: int) -> Probe:
+        from .probe import Probe
+
+        self[site] = Probe(
+            self._gauges[site], partial(self._events.send, site=site), partial(self._stepped, site)
+        )
+        return self[site]
+
+    def torch_loaded(self, torch: ModuleType) -> None:
+        self._events.send("torch", version=str(torch.__version__))
+        if self._plan.device == "cuda" and not torch.cuda.device_count():
+            self._events.halt("no GPU")
+        optimizers: Any = sys.modules["torch.optim.optimizer"]
+        optimizers.register_optimizer_step_post_hook(self._optimizer_stepped)
+        atexit.register(self._exiting)
+
+    def _optimizer_stepped(self, *_: object) -> None:
+        # These steps end the run only if no finding has steps of its own, which may come later.
+        if self[PROGRAM].steps < self._plan.steps or not self._has_steps:
+            self[PROGRAM].tick()
+
+    def _stepped(self, site: int, probe: Probe) -> None:
+        if probe.steps == 1:
+            self._events.send("rank", rank=_rank())
+        steps = self._plan.steps
+        if probe.steps <= steps:
+            if site != PROGRAM:
+                self._past_limit.clear()
+            return
+        # A site in an inner loop waits for those in outer ones, as long as they advance.
+        self._past_limit[site] = self._past_limit.get(site, 0) + 1
+        waiting = any(0 < other.steps <= steps for key, other in self.items() if key != PROGRAM)
+        if not waiting or self._past_limit[site] > steps:
+            self._finish()
+            self._events.halt("steps")
+
+    def _finish(self) -> None:
+        if not self._finished:
+            self._finished = True
+            for probe in list(self.values()):
+                probe.finish()
+
+    def _exiting(self) -> None:
+        if error := getattr(sys, "last_value", None):
+            for probe in list(self.values()):
+                probe.failed(error)
+        self._finish()
+
+
+class _Loading:
+    """The three ways in which Python loads a file: an import, the main script, and `runpy.run_path`."""
+
+    def __init__(self, sites: list[Site], observer: _Observer) -> None:
+        self._observer = observer
+        self._sites: dict[str, list[Site]] = {}
+        for site in sites:
+            self._sites.setdefault(os.path.realpath(site.path), []).append(site)
+        self._names = {
+            os.path.basename(path) for site in sites for path in (site.path, os.path.realpath(site.path))
+        }
+
+    def install(self) -> None:
+        get_code, exec_module = _Loader.get_code, _Loader.exec_module
+
+        def instrumented_code(loader: Any, name: str) -> CodeType | None:
+            # The bytecode cache is neither read nor written for a flagged file.
+            if self.is_flagged(loader.path):
+                return self.compile(loader.get_data(loader.path), loader.path)
+            return get_code(loader, name)
+
+        def watched_execution(loader: Any, module: ModuleType) -> None:
+            exec_module(loader, module)
+            if module.__name__ == "torch":
+                del _Loader.exec_module
+                self._observer.torch_loaded(module)
+
+        _Loader.get_code = instrumented_code  # type: ignore[method-assign,assignment]
+        _Loader.exec_module = watched_execution  # type: ignore[method-assign,assignment]
+        # Spawned workers load the main script again through `runpy`.
+        vars(runpy)["compile"] = lambda source, path, mode: self.compile(source, path)
+        script = sys.argv[0] if getattr(sys, "argv", None) else ""
+        if os.path.isfile(script) and os.path.realpath(script) in self._sites:
+            sys.path_hooks.insert(0, _MainScript(script, self))
+
+    def is_flagged(self, path: str) -> bool:
+        return os.path.basename(path) in self._names and os.path.realpath(path) in self._sites
+
+    def compile(self, source: bytes, path: str) -> CodeType:
+        tree = instrument(ast.parse(source, path), self._sites.get(os.path.realpath(path), []))
+        return compile(tree, path, "exec", dont_inherit=True)
+
+
+class _MainScript:
+    """Python asks the path hooks about its script, and runs `__main__` from the finder that answers."""
+
+    def __init__(self, script: str, loading: _Loading) -> None:
+        self._path = os.path.abspath(script)
+        self._loading = loading
+
+    def __call__(self, entry: str) -> Any:
+        if os.path.abspath(entry) != self._path:
+            raise ImportError(entry)
+        sys.path_hooks.remove(self)
+        return self
+
+    def find_spec(self, name: str, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        if name != "__main__":
+            return None
+        return importlib.machinery.ModuleSpec(name, self, origin=self._path)  # type: ignore[arg-type]
+
+    def get_code(self, name: str) -> CodeType:
+        return compile("__loader__.run(globals())", __file__, "exec")
+
+    def run(self, namespace: dict[str, object]) -> None:
+        """Sets everything as it is for a script, and runs it."""
+        sys.path_importer_cache.pop(sys.path[0], None)
+        sys.path[0] = os.path.dirname(os.path.realpath(self._path))
+        loader = _Loader("__main__", self._path)
+        namespace.update(__spec__=None, __package__=None, __loader__=loader, __file__=self._path)
+        exec(self._loading.compile(loader.get_data(self._path), self._path), namespace)

@@ -1,0 +1,213 @@
+"""Tries ways of running one snippet until one reaches its line often enough."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import gc
+import random
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..events import Events
+from ..instrument import instrument
+from ..plan import FEWEST_READINGS, Plan, Snippet, Variant
+from ..probe import Probe, describe
+from .driver import Driver, top_level_seeds
+from .leads import Leads
+from .modules import Project
+from .notes import listing
+from .runtime import Runtime
+from .standin import StandIn
+from .world import Stop, World
+
+# Gauges that need the statement to run only once.
+_SINGLE = ("weights", "burst", "checkpoint")
+_GRAPHS = ("holder", "activations", "retained")
+_MOST_CALLERS = 3
+
+
+@dataclass(frozen=True)
+class _Way:
+    # The place of the function to call in `Leads.classes`, or None for the top-level code.
+    entry: int | None
+    forcing: bool = False
+    generous: bool = False
+    grad: bool = True
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    number: int
+    way: _Way
+    world: World
+    enough: bool
+    shows: bool
+
+
+class _SnippetProbe(Probe):
+    world: World
+    single = False
+    raised = False
+
+    def enter(self, holders: Iterable[Any]) -> bool:
+        self.world.in_site = True
+        self.world.ran_with_grad |= torch.is_grad_enabled()
+        return super().enter(holders)
+
+    def leave(self, holders: Iterable[Any], error: BaseException | None) -> None:
+        self.world.in_site = False
+        super().leave(holders, error)
+        if self.single and self.readings:
+            raise Stop
+
+    def tick(self) -> None:
+        self.world.in_site = False
+        self.world.is_done()
+        super().tick()
+
+    def failed(self, error: BaseException, here: bool = False) -> bool:
+        evidence = super().failed(error, here)
+        self.raised |= evidence
+        return evidence
+
+
+class Experiment:
+    def __init__(
+        self, plan: Plan, snippet: Snippet, events: Events, device: torch.device, resolver: Any
+    ) -> None:
+        self._plan = plan
+        self._snippet = snippet
+        self._events = events
+        self._device = device
+        self._resolver = resolver
+        self._attempts = 0
+        self._end = time.monotonic() + plan.seconds
+
+    def run(self) -> None:
+        written, remedied = self._snippet.written, self._snippet.remedied
+        leads = _leads(written)
+        best = self._search(written, leads)
+        notes = best.world.notes
+        if best.enough and not best.shows and written.site.gauge in _GRAPHS and best.world.probe.executions:
+            self._try_generously(written, leads, best)
+        after = self._attempt(remedied, _leads(remedied), best.way) if remedied and best.shows else None
+        self._events.send(
+            "done",
+            site=written.site.id,
+            written=best.number,
+            remedied=after.number if after else None,
+            assumptions=notes.sentences(),
+            blind=notes.blind,
+            doubt=notes.doubt,
+            stand_ins=best.world.sized,
+        )
+
+    def _try_generously(self, written: Variant, leads: Leads, best: _Attempt) -> None:
+        """No graph may only mean that a stand-in had no weights."""
+        if best.world.notes.named("missing"):
+            generous = self._attempt(written, leads, replace(best.way, generous=True))
+            if generous.shows:
+                notes = generous.world.notes
+                names = notes.named("weights") or [f"the arguments of {name}" for name in notes.named("live")]
+                best.world.notes.blind = f"that depends on whether a graph comes from {listing(names)}"
+
+    def _search(self, written: Variant, leads: Leads) -> _Attempt:
+        """Callers come first, as they decide grad mode and freezing. Any of them may be the one that leaks."""
+        functions = list(leads.classes)
+        callers: list[int | None] = [None] if top_level_seeds(leads) else []
+        callers += map(functions.index, leads.outermost()[:_MOST_CALLERS])
+        attempts: list[_Attempt] = []
+        for entry in callers:
+            attempts += self._from(written, leads, _Way(entry))
+            if attempts[-1].shows and attempts[-1].enough:
+                return attempts[-1]
+        innermost = leads.innermost()
+        if innermost and not any(attempt.enough for attempt in attempts):
+            reached = [attempt.world for attempt in attempts if attempt.world.probe.executions]
+            grad = not reached or any(world.ran_with_grad for world in reached)
+            if functions.index(innermost) not in callers:
+                attempts += self._from(written, leads, _Way(functions.index(innermost), grad=grad))
+        attempts = attempts or [self._attempt(written, leads, _Way(None))]
+        return max(
+            attempts, key=lambda attempt: (attempt.enough, attempt.shows, attempt.world.probe.readings)
+        )
+
+    def _from(self, written: Variant, leads: Leads, way: _Way) -> list[_Attempt]:
+        attempts = [self._attempt(written, leads, way)]
+        if not attempts[0].enough:
+            attempts.append(self._attempt(written, leads, replace(way, forcing=True)))
+        return attempts
+
+    def _attempt(self, variant: Variant, leads: Leads, way: _Way) -> _Attempt:
+        self._attempts += 1
+        site, now = variant.site, time.monotonic()
+        probe = _SnippetProbe(
+            site.gauge, partial(self._events.send, site=site.id, run=self._attempts), lambda _: None
+        )
+        # Half of what is left, so that a way that goes nowhere leaves time for the next.
+        deadline = now + (self._end - now) / 2
+        world = World(
+            probe,
+            site.holders,
+            self._device,
+            self._plan.steps,
+            deadline,
+            self._plan.may_cut_short,
+            way.forcing,
+            way.generous,
+        )
+        probe.world = StandIn.world = world
+        probe.single = site.gauge in _SINGLE
+        runtime = Runtime(world)
+        project = Project(runtime, self._resolver)
+        driver = Driver(runtime, project.flagged(site.path, leads.tree, leads), leads)
+        _reset(self._device)
+        try:
+            with torch.set_grad_enabled(way.grad), _placement(site.gauge, world):
+                if way.entry is None:
+                    driver.run_top_level()
+                else:
+                    driver.run_function(list(leads.classes)[way.entry])
+        except Stop:
+            pass
+        except Exception as error:
+            if not probe.failed(error) and probe.readings < FEWEST_READINGS:
+                world.notes.blind = f"the snippet raised {describe(error)}"
+        probe.finish()
+        enough = probe.raised or probe.readings >= (1 if probe.single else FEWEST_READINGS)
+        attempt = _Attempt(self._attempts, way, world, enough, probe.raised or probe.gauge.shows)
+        project.close()
+        return attempt
+
+
+def _leads(variant: Variant) -> Leads:
+    return Leads(instrument(ast.parse(variant.text), [variant.site]), variant.site)
+
+
+def _placement(gauge: str, world: World) -> contextlib.AbstractContextManager[Any]:
+    if gauge != "weights":
+        return contextlib.nullcontext()
+    world.notes.say(
+        "The layer is built on the meta device, which counts its weights without allocating them."
+    )
+    return torch.device("meta")
+
+
+def _reset(device: torch.device) -> None:
+    """Undoes what an earlier attempt may have set for the whole process."""
+    gc.enable()
+    gc.collect()
+    random.seed(0)
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float32)
+    torch.set_default_device(None)
+    torch.autograd.set_detect_anomaly(False)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()

@@ -1,0 +1,138 @@
+"""Which code in a file leads to the site: the functions that call it, by name, and what holds them."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from ..instrument import COMPREHENSIONS, FUNCTIONS, LOOPS, position
+from ..plan import Position, Site
+
+DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+@cache
+def mentioned(node: ast.AST) -> frozenset[str]:
+    """The variables and attributes that the node reads."""
+    names = (part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute))
+    loaded = (part for part in names if isinstance(part.ctx, ast.Load))
+    return frozenset(part.id if isinstance(part, ast.Name) else part.attr for part in loaded)
+
+
+def root_name(node: ast.AST) -> str | None:
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def contains(node: Any, place: Position) -> bool:
+    return bool(position(node) <= place < (node.end_lineno, node.end_col_offset))
+
+
+class Leads:
+    def __init__(self, tree: ast.Module, site: Site) -> None:
+        self.tree = tree
+        self.site = site
+        self._place = site.inner or site.statement
+        # Each function that is not inside another, with the classes around it.
+        self.classes: dict[Function, tuple[ast.ClassDef, ...]] = dict(_outer_functions(tree, ()))
+        kinds = (*LOOPS, *FUNCTIONS, *COMPREHENSIONS, ast.Lambda)
+        steps = (node for node in ast.walk(tree) if isinstance(node, kinds) and position(node) == site.step)
+        self.step = next(steps, None)
+        self.names: set[str] = set()
+        self._spread()
+
+    def _spread(self) -> None:
+        nodes = list(ast.walk(self.tree))
+        makers: set[str] = set()
+        count = -1
+        while count != len(self.names):
+            count = len(self.names)
+            for node in nodes:
+                if isinstance(node, DEFINITIONS) and self.reaches(node):
+                    self.names.add(node.name)
+                    if isinstance(node, ast.ClassDef) or not makers.isdisjoint(mentioned(node)):
+                        makers.add(node.name)
+                elif isinstance(node, ast.Assign) and self._gives_a_lead(node, makers):
+                    self.names.update(filter(None, map(_last_name, node.targets)))
+                elif isinstance(node, ast.Call) and self._registers_a_lead(node):
+                    self.names.update({root_name(node.func) or "self"} - {"self"})
+            self.names -= {"__init__"}
+
+    def _gives_a_lead(self, node: ast.Assign, makers: set[str]) -> bool:
+        # With no step of its own, what the site makes is used later: an optimizer, say.
+        is_the_site = self.site.step is None and contains(node, self._place)
+        return is_the_site or not makers.isdisjoint(mentioned(node.value))
+
+    def _registers_a_lead(self, node: ast.Call) -> bool:
+        is_registration = isinstance(node.func, ast.Attribute) and node.func.attr.startswith("register")
+        return is_registration and any(map(self.reaches, node.args))
+
+    def holds_site(self, node: ast.AST) -> bool:
+        return contains(node, self._place)
+
+    def reaches(self, node: ast.AST) -> bool:
+        return self.holds_site(node) or not self.names.isdisjoint(mentioned(node))
+
+    def is_later_in_scope(self, node: ast.AST) -> bool:
+        """Whether the site comes after the node in the same function, or in the top-level code."""
+        scope = next((function for function in self.classes if contains(function, position(node))), None)
+        own = next((function for function in self.classes if self.holds_site(function)), None)
+        return scope is own and position(node) < self._place
+
+    def role(self, loop: ast.AST) -> str | None:
+        """Gives "steps" for a loop that repeats the step, and "around" for one that holds such a loop."""
+        if self.step is not None and position(loop) == position(self.step):
+            return "steps"
+        if not self.reaches(loop) or (self.step is not None and contains(self.step, position(loop))):
+            return None
+        return "around" if isinstance(self.step, (*LOOPS, *COMPREHENSIONS)) else "steps"
+
+    def outermost(self) -> list[Function]:
+        """The functions that lead to the site and that no other code in the file calls, nearest first."""
+        leading = [function for function in self.classes if self.reaches(function)]
+        top_level = [node for node in self.tree.body if not isinstance(node, DEFINITIONS)]
+        roots = [
+            function
+            for function in leading
+            if function.name != "__init__"
+            and not any(
+                function.name in mentioned(node) for node in (*leading, *top_level) if node is not function
+            )
+        ]
+        calling = self._callers()
+        return sorted((root for root in roots if root in calling), key=calling.index)
+
+    def _callers(self) -> list[Function]:
+        """Those that hold the site, then those that name them, and so on."""
+        found = [function for function in self.classes if self.holds_site(function)]
+        for function in found:
+            names = {function.name}
+            if function.name in ("forward", "__call__", "__init__"):
+                names = {owner.name for owner in self.classes[function]}
+            found += [other for other in self.classes if other not in found and names & mentioned(other)]
+        return found
+
+    def innermost(self) -> Function | None:
+        """The function around the step, or around the site if that has none."""
+        place = self.site.step or self.site.statement
+        return next((function for function in self.classes if contains(function, place)), None)
+
+
+def _last_name(target: ast.expr) -> str | None:
+    return target.id if isinstance(target, ast.Name) else getattr(target, "attr", None)
+
+
+def _outer_functions(
+    node: ast.AST, classes: tuple[ast.ClassDef, ...]
+) -> Iterator[tuple[Function, tuple[ast.ClassDef, ...]]]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, FUNCTIONS):
+            yield child, classes
+        elif isinstance(child, ast.stmt | ast.ExceptHandler):
+            yield from _outer_functions(
+                child, (*classes, child) if isinstance(child, ast.ClassDef) else classes
+            )

@@ -1,0 +1,278 @@
+"""Rewrites the user's statements so that each operation goes through the runtime, which may stand in for it."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from ..instrument import PROBES, placed, position
+from .branches import mark_chain_end, preference, trains
+from .cutting import bound
+from .leads import Leads, mentioned, root_name
+
+RUNTIME = "__snippet__"
+IMPORTER = "__snippet_import__"
+
+_OPERATORS = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv"},
+    **{ast.Mod: "mod", ast.Pow: "pow", ast.MatMult: "matmul", ast.BitAnd: "and_", ast.BitOr: "or_"},
+    **{ast.BitXor: "xor", ast.LShift: "lshift", ast.RShift: "rshift", ast.Is: "is_", ast.IsNot: "is_not"},
+    **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
+}
+_SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.Delete)
+_NEED_THEIR_FRAME = ("super", "locals", "vars", "globals")
+_MODULE_METHODS = ("forward", "training_step", "validation_step", "configure_optimizers")
+# If a statement with one of these is skipped, what follows may leak by our doing.
+_RELEASING = frozenset(
+    {"detach", "detach_", "backward", "clear", "pop", "popleft", "remove", "requires_grad_"}
+)
+_MOST_LABEL = 50
+
+
+def _runtime(method: str, *arguments: Any) -> ast.Call:
+    values = [argument if isinstance(argument, ast.AST) else ast.Constant(argument) for argument in arguments]
+    return ast.Call(ast.Attribute(ast.Name(RUNTIME, ast.Load()), method, ast.Load()), values, [])  # type: ignore[arg-type]
+
+
+def _is_probe(node: ast.AST) -> bool:
+    """`__torchmemlint__[site].method`, or a call of it."""
+    method = node.func if isinstance(node, ast.Call) else node
+    owner = method.value if isinstance(method, ast.Attribute) else None
+    return isinstance(owner, ast.Subscript) and isinstance(owner.value, ast.Name) and owner.value.id == PROBES
+
+
+def _label(node: ast.AST) -> str:
+    text = ast.unparse(node).partition("\n")[0]
+    # The probes are none of the user's business.
+    if PROBES in text:
+        text = f"line {position(node)[0]}"
+    return text if len(text) <= _MOST_LABEL else "..." + text[3 - _MOST_LABEL :]
+
+
+def _shape(target: ast.expr) -> Any:
+    if isinstance(target, ast.Tuple | ast.List):
+        return tuple(map(_shape, target.elts))
+    return "*" if isinstance(target, ast.Starred) else None
+
+
+def _is_private(name: str) -> bool:
+    """The compiler renames these inside a class, but not when they are strings."""
+    return name.startswith("__") and not name.endswith("__")
+
+
+class Rewriter(ast.NodeTransformer):
+    """Changes the nodes that it visits. `leads` is None outside the flagged file."""
+
+    def __init__(self, leads: Leads | None) -> None:
+        self._leads = leads
+        self._holders = (
+            {root_name(ast.parse(text, mode="eval").body) for text in leads.site.holders} if leads else set()
+        )
+
+    def visit(self, node: ast.AST) -> Any:
+        handler = self._handler(node) if isinstance(node, _SIMPLE) else None
+        result = super().visit(node)
+        if handler:
+            result = ast.Try([result], [handler], [], [])
+        if result is not node:
+            for part in result if isinstance(result, list) else [result]:
+                placed(part, node)
+        return result
+
+    def _handler(self, node: ast.stmt) -> ast.ExceptHandler:
+        names = sorted(bound(node)) if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) else []
+        in_site = self._leads is not None and self._leads.holds_site(node)
+        matters = in_site or bool(_RELEASING & mentioned(node)) or not self._holders.isdisjoint(names)
+        body: list[ast.stmt] = [ast.Expr(_runtime("skipped", _label(node), matters))]
+        body += [ast.Assign([ast.Name(name, ast.Store())], _runtime("missing", name)) for name in names]
+        if isinstance(node, ast.Return):
+            body.append(ast.Return(_runtime("missing", _label(node.value or node))))
+        return ast.ExceptHandler(_runtime("Error").func, None, body)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        function = node.func
+        if _is_probe(node):
+            assert isinstance(function, ast.Attribute)
+            # The rest of the arguments are holders, which must not make stand-ins of their own.
+            own = {"statement": 0, "evaluate": 1}.get(function.attr, len(node.args))
+            node.args[:own] = map(self.visit, node.args[:own])
+            return node
+        if isinstance(function, ast.Name) and function.id in _NEED_THEIR_FRAME and not node.args:
+            return node
+        label = _label(function)
+        if isinstance(function, ast.Attribute) and not _is_private(function.attr):
+            call = _runtime("method", label, self.visit(function.value), function.attr)
+        else:
+            call = _runtime("call", label, self.visit(function))
+        call.args += map(self.visit, node.args)
+        for keyword in node.keywords:
+            value = self.visit(keyword.value)
+            call.keywords.append(
+                ast.keyword(keyword.arg, value if keyword.arg else _runtime("keywords", value))
+            )
+        return call
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if _is_probe(node):
+            return node
+        if not isinstance(node.ctx, ast.Load) or _is_private(node.attr):
+            return self.generic_visit(node)
+        return _runtime("attribute", _label(node), self.visit(node.value), node.attr)
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        if isinstance(node.ctx, ast.Load):
+            return _runtime("item", _label(node), self.visit(node.value), self.visit(node.slice))
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Store):
+            node.value = placed(_runtime("slots", node.value), node)
+        return node
+
+    def visit_Dict(self, node: ast.Dict) -> ast.AST:
+        self.generic_visit(node)
+        pairs = zip(node.keys, node.values, strict=True)
+        node.values = [value if key else placed(_runtime("keywords", value), node) for key, value in pairs]
+        return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        return _runtime(
+            "operate", _label(node), _OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right)
+        )
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if len(node.ops) > 1 or type(node.ops[0]) not in _OPERATORS:
+            return self.generic_visit(node)
+        name = _OPERATORS[type(node.ops[0])]
+        return _runtime("operate", _label(node), name, self.visit(node.left), self.visit(node.comparators[0]))
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        shape = _shape(node.targets[0])
+        self.generic_visit(node)
+        if shape:
+            node.value = placed(_runtime("unpack", shape, node.value), node)
+        return node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        target, start = node.target, (_label(node), "i" + _OPERATORS[type(node.op)].rstrip("_"))
+        if isinstance(target, ast.Name):
+            return ast.Assign(
+                [target], _runtime("operate", *start, ast.Name(target.id, ast.Load()), self.visit(node.value))
+            )
+        if isinstance(target, ast.Attribute) and _is_private(target.attr):
+            return self.generic_visit(node)
+        key = target.attr if isinstance(target, ast.Attribute) else self.visit(target.slice)
+        method = "update_attribute" if isinstance(target, ast.Attribute) else "update_item"
+        return ast.Expr(
+            _runtime(method, _label(target), start[1], self.visit(target.value), key, self.visit(node.value))
+        )
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        node.value = node.value and self.visit(node.value)
+        return node
+
+    def visit_arg(self, node: ast.arg) -> ast.AST:
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        return ast.Pass()
+
+    def visit_match_case(self, node: ast.match_case) -> ast.AST:
+        pattern, node.pattern = node.pattern, ast.MatchAs()
+        self.generic_visit(node)
+        node.pattern = pattern
+        return node
+
+    def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
+        if isinstance(node, ast.If):
+            mark_chain_end(node)
+        label, (prefer, leads) = _label(node.test), preference(node, self._leads)
+        self.generic_visit(node)
+        node.test = placed(_runtime("decide", label, prefer, leads, _runtime("mark"), node.test), node)
+        return node
+
+    visit_IfExp = visit_If
+
+    def _role(self, node: ast.AST) -> str:
+        return (self._leads and self._leads.role(node)) or ("training" if trains(node) else "other")
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        start = _label(node.iter), _shape(node.target), _runtime("expect", self._role(node))
+        self.generic_visit(node)
+        node.iter = placed(_runtime("each", *start, node.iter), node)
+        return node
+
+    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp) -> ast.AST:
+        roles = [self._role(node), *["other"] * len(node.generators)]
+        starts = [(_label(loop.iter), _shape(loop.target)) for loop in node.generators]
+        self.generic_visit(node)
+        for loop, start, role in zip(node.generators, starts, roles, strict=False):
+            loop.iter = placed(_runtime("each", *start, _runtime("expect", role), loop.iter), node)
+        return node
+
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        label, role = _label(node.test), self._role(node)
+        self.generic_visit(node)
+        turn = ast.Name("__turn__", ast.Load())
+        goes_on = True if role == "steps" else ast.Compare(turn, [ast.Lt()], [ast.Constant(2)])
+        test = _runtime("decide", label, goes_on, role == "steps", _runtime("mark"), node.test)
+        leave = ast.If(ast.UnaryOp(ast.Not(), test), [*node.orelse, ast.Break()], [])
+        turns = _runtime("each", label, None, role, _runtime("count"))
+        return ast.For(ast.Name(turn.id, ast.Store()), turns, [leave, *node.body], [])
+
+    def visit_withitem(self, node: ast.withitem) -> ast.AST:
+        is_ours = _is_probe(node.context_expr)
+        self.generic_visit(node)
+        if not is_ours:
+            node.context_expr = placed(_runtime("context", node.context_expr), node.context_expr)
+        return node
+
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> list[ast.stmt]:
+        def binding(name: str, request: tuple[str, str | None, int]) -> ast.stmt:
+            call = ast.Call(ast.Name(IMPORTER, ast.Load()), [ast.Constant(part) for part in request], [])
+            return ast.Assign([ast.Name(name, ast.Store())], call)
+
+        return [binding(name, request) for name, request in imported(node) if name != "*"] or [ast.Pass()]
+
+    visit_ImportFrom = visit_Import
+
+    def _is_step(self, node: ast.AST) -> bool:
+        return self._leads is not None and position(node) == self._leads.site.step
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
+        self.generic_visit(node)
+        return _runtime("capture", node) if self._is_step(node) else node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> ast.AST:
+        labels = [None if _is_probe(decorator) else _label(decorator) for decorator in node.decorator_list]
+        if not isinstance(node, ast.ClassDef):
+            node.returns = None
+        self.generic_visit(node)
+        node.decorator_list = [
+            placed(_runtime("decorator", label, decorator), node) if label else decorator
+            for label, decorator in zip(labels, node.decorator_list, strict=True)
+        ]
+        if self._is_step(node):
+            node.decorator_list.insert(0, placed(_runtime("capture").func, node))
+        return node
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
+        is_module = any(getattr(member, "name", "") in _MODULE_METHODS for member in node.body)
+        node.keywords = []
+        self.visit_FunctionDef(node)
+        node.bases = [placed(ast.Starred(_runtime("bases", is_module, *node.bases), ast.Load()), node)]
+        return node
+
+
+def imported(node: ast.Import | ast.ImportFrom) -> list[tuple[str, tuple[str, str | None, int]]]:
+    """Each name that an import binds, with the module, the member and the number of leading dots."""
+    if isinstance(node, ast.ImportFrom):
+        return [
+            (alias.asname or alias.name, (node.module or "", alias.name, node.level)) for alias in node.names
+        ]
+    modules = [
+        (alias.asname, alias.name if alias.asname else alias.name.partition(".")[0]) for alias in node.names
+    ]
+    return [(name or module, (module, None, 0)) for name, module in modules]

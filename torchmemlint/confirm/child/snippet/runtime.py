@@ -1,0 +1,262 @@
+"""What rewritten code calls. Each operation runs for real if it can, and falls back on a stand-in."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import sys
+import time
+import types
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..probe import describe
+from .calls import SPREAD, Calls, tied
+from .standin import StandIn, as_key, computed, missing
+from .unknown import NOT_SPECIAL, backward, special_method, unpacked, wrapped_module
+from .world import World
+
+# The targets of an assignment: None for a plain one, and "*" for a starred one.
+Shape = tuple[Any, ...] | None
+
+_SHORT_LOOP = 2
+_MOST_TURNS = 10_000
+_MOST_SECONDS = 1.0
+_MOST_IDLE_TURNS = 30
+
+
+class Runtime:
+    Error = Exception
+    count = itertools.count
+    missing = staticmethod(missing)
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.calls = Calls(world)
+        # The step function or lambda, once its definition has run.
+        self.captured: Any = None
+
+    def call(self, label: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if function is getattr and len(args) == 2:
+            return self.attribute(label, args[0], str(args[1]))
+        return self.calls.call(label, function, args, kwargs)
+
+    def method(self, label: str, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if name == "backward" and isinstance(owner, Tensor) and not _is_loss(args):
+            return self.calls.call(label, backward, (owner, *args), kwargs)
+        if isinstance(owner, StandIn):
+            with contextlib.suppress(Exception):
+                if (result := special_method(owner, name, args, kwargs)) is not NOT_SPECIAL:
+                    return result
+        function = self.attribute(label, owner, name)
+        is_unknown = isinstance(function, StandIn) or isinstance(owner, StandIn)
+        if is_unknown and name in ("backward", "manual_backward") and _is_loss(args):
+            return self.calls.call(label, backward, args[:1], {})
+        return self.calls.call(label, function, args, kwargs)
+
+    def attribute(self, label: str, owner: Any, name: str) -> Any:
+        try:
+            return getattr(owner, name)
+        except Exception as error:
+            self.calls.weigh(error)
+        if isinstance(owner, StandIn):
+            module = wrapped_module(owner._trait) if owner._trait else None
+            if module is not None and (name == "module" or hasattr(module, name)):
+                return getattr(module, name, module)
+            value = owner.member("." + name)
+        elif isinstance(owner, Tensor):
+            return computed(label, [owner])
+        else:
+            value = missing(label)
+            if value._trait and isinstance(owner, nn.Module):
+                value._trait.is_module = True
+        # Real classes and modules outlive the attempt.
+        if not isinstance(owner, type | types.ModuleType):
+            with contextlib.suppress(Exception):
+                vars(owner)[name] = value
+        return value
+
+    def item(self, label: str, owner: Any, key: Any) -> Any:
+        key = as_key(key) if isinstance(owner, Mapping) else key
+        try:
+            return owner[key]
+        except Exception as error:
+            self.calls.weigh(error)
+        if isinstance(owner, dict):
+            with contextlib.suppress(TypeError):
+                return owner.setdefault(key, missing(label))
+        if isinstance(owner, list | tuple | nn.ModuleList | nn.Sequential) and len(owner):
+            return owner[-1]
+        return computed(label, [owner])
+
+    def store(self, owner: Any, key: Any, value: Any) -> None:
+        try:
+            owner[as_key(key) if isinstance(owner, Mapping) else key] = value
+        except Exception as error:
+            self.calls.weigh(error)
+            if not isinstance(owner, Tensor):
+                raise
+            tied(owner, value)
+
+    def slots(self, owner: Any) -> _Slots:
+        return _Slots(self, owner)
+
+    def operate(self, label: str, name: str, left: Any, right: Any) -> Any:
+        if name in ("is_", "is_not"):
+            self.world.guesses += any(isinstance(side, StandIn) and side._trait for side in (left, right))
+            return getattr(operator, name)(left, right)
+        return self.calls.operate(label, name, left, right)
+
+    def update_attribute(self, label: str, name: str, owner: Any, attribute: str, value: Any) -> None:
+        setattr(owner, attribute, self.operate(label, name, self.attribute(label, owner, attribute), value))
+
+    def update_item(self, label: str, name: str, owner: Any, key: Any, value: Any) -> None:
+        self.store(owner, key, self.operate(label, name, self.item(label, owner, key), value))
+
+    def unpack(self, shape: Shape, value: Any) -> Any:
+        if shape is None:
+            return value
+        if isinstance(value, StandIn):
+            parts = unpacked(value, len(shape))
+        else:
+            try:
+                parts = list(itertools.islice(value, _MOST_TURNS))
+            except Exception:
+                parts = []
+            if "*" in shape and len(parts) >= len(shape) - 1:
+                return parts
+            if len(parts) != len(shape):
+                parts = unpacked(computed("a result", [value]), len(shape))
+        return [
+            part if inner == "*" else self.unpack(inner, part)
+            for inner, part in zip(shape, parts, strict=True)
+        ]
+
+    def keywords(self, value: Any) -> Mapping[str, Any]:
+        if isinstance(value, Mapping):
+            return {key: item for key, item in value.items() if isinstance(key, str)}
+        return {SPREAD: value}
+
+    def context(self, manager: Any) -> Any:
+        return manager if hasattr(type(manager), "__enter__") else contextlib.nullcontext(manager)
+
+    def decorator(self, label: str, decorator: Any) -> Any:
+        def decorate(definition: Any) -> Any:
+            result = decorator if isinstance(decorator, StandIn) else self.call(label, decorator, definition)
+            if isinstance(result, StandIn):
+                self.world.notes.name("decorator", label)
+                return definition
+            return result
+
+        return decorate
+
+    def bases(self, is_module: bool, *bases: Any) -> list[Any]:
+        """A class with a `forward` or a framework's step has nn.Module among its missing ancestors."""
+        unknown = any(isinstance(base, StandIn) for base in bases)
+        has_module = any(isinstance(base, type) and issubclass(base, nn.Module) for base in bases)
+        return [*bases, nn.Module] if is_module and unknown and not has_module else list(bases)
+
+    def capture(self, function: Any) -> Any:
+        self.captured = function
+        return function
+
+    def skipped(self, label: str, matters: bool) -> None:
+        error = sys.exc_info()[1]
+        assert error is not None
+        self.calls.weigh(error)
+        self.world.notes.name("skipped", label)
+        if matters:
+            self.world.notes.doubt = f"`{label}` could not be run ({describe(error)})"
+
+    def mark(self) -> int:
+        return self.world.guesses
+
+    def decide(self, label: str, prefer: bool | None, leads: bool, mark: int, test: Any) -> bool:
+        """The real answer, unless a stand-in had a part in it."""
+        world = self.world
+        try:
+            answer = bool(test)
+        except Exception:
+            answer, mark = False, -1
+        if world.guesses != mark:
+            answer = answer if prefer is None else prefer
+            world.notes.name("true" if answer else "false", label)
+        # The first step often sets things up, and is left to do so.
+        elif leads and world.forcing and answer != prefer and world.probe.steps != 1:
+            world.notes.name("forced", label)
+            return bool(prefer)
+        return answer
+
+    def expect(self, role: str) -> str:
+        """Comes before a loop's iterable is evaluated, as `enumerate` and `range` ask for its length at once."""
+        self.world.length = self.world.most_steps if role == "steps" else _SHORT_LOOP
+        return role
+
+    def each(self, label: str, shape: Shape, role: str, iterable: Any) -> Iterator[Any]:
+        """`role` is "steps" for the loop under test, "around" for those that hold it, "training" or "other"."""
+        world = self.world
+        if (
+            role == "steps"
+            and world.forcing
+            and isinstance(iterable, Sized)
+            and not isinstance(iterable, Tensor)
+        ):
+            iterable = self._lengthened(label, iterable)
+        try:
+            iterator = iter(iterable)
+        except Exception:
+            iterator = iter(missing(label))
+        world.length = _SHORT_LOOP
+        return (
+            self.unpack(shape, element) for element in self._bounded(role, self._surviving(label, iterator))
+        )
+
+    def _lengthened(self, label: str, iterable: Any) -> Any:
+        most = self.world.most_steps
+        if len(iterable) >= self.world.readings_wanted:
+            return iterable
+        self.world.notes.say(f"The loop over `{label}` is too short to judge, and is made longer.")
+        if isinstance(iterable, range):
+            return range(iterable.start, iterable.start + most * iterable.step, iterable.step)
+        return itertools.islice(itertools.cycle(iterable), most) if len(iterable) else missing(label)
+
+    def _surviving(self, label: str, iterator: Iterator[Any]) -> Iterator[Any]:
+        try:
+            # Not `yield from`, which would close the user's generator when the loop is cut short.
+            for element in iterator:  # noqa: UP028
+                yield element
+        except Exception as error:
+            self.calls.weigh(error)
+            yield from (missing(label) for _ in range(self.world.readings_wanted))
+
+    def _bounded(self, role: str, elements: Iterable[Any]) -> Iterator[Any]:
+        world = self.world
+        start, idle = time.monotonic(), 0
+        for turn, element in enumerate(elements, 1):
+            world.check_time()
+            steps = world.probe.steps
+            yield element
+            idle = 0 if world.probe.steps > steps else idle + 1
+            if role in ("steps", "around"):
+                if world.is_done() or idle > (_MOST_IDLE_TURNS if role == "steps" else _SHORT_LOOP):
+                    return
+            elif turn >= (_SHORT_LOOP if role == "training" else _MOST_TURNS) or (time.monotonic() - start > _MOST_SECONDS and turn >= world.readings_wanted / 4):
+                return
+
+
+def _is_loss(args: tuple[Any, ...]) -> bool:
+    """Whether the first argument of a `backward` is the loss, as in `accelerator.backward(loss)`."""
+    first = args[0] if args else None
+    return isinstance(first, Tensor) and (first.grad_fn is not None or bool(getattr(first, "_origins", ())))
+
+
+class _Slots:
+    def __init__(self, runtime: Runtime, owner: Any) -> None:
+        self._runtime = runtime
+        self._owner = owner
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._runtime.store(self._owner, key, value)

@@ -1,0 +1,267 @@
+"""Finds, for a place in a file, the statement to watch, the step that repeats it and its holder."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+from dataclasses import replace
+from typing import Any
+
+from torchmemlint.confirm.child.instrument import COMPREHENSIONS, FUNCTIONS, LOOPS, extent, position
+from torchmemlint.confirm.child.plan import Position, Site
+from torchmemlint.findings import SourceError, Span
+
+_STEP_CALLS = ("backward", "manual_backward", "zero_grad")
+_PARTS_OF_A_STEP = (
+    "items",
+    "keys",
+    "values",
+    "parameters",
+    "named_parameters",
+    "modules",
+    "children",
+    "chunk",
+)
+_COMPOUND = (*LOOPS, ast.If, ast.With, ast.AsyncWith, ast.Try, ast.Match, ast.ClassDef)
+
+
+class Places:
+    def __init__(self, text: str) -> None:
+        """Raises SourceError."""
+        try:
+            self.tree = ast.parse(text)
+        except SyntaxError as error:
+            raise SourceError(f"this Python cannot parse the file: {error.msg}", error.lineno) from None
+        except (ValueError, RecursionError, MemoryError):
+            raise SourceError("this Python cannot parse the file") from None
+        self._lines = text.split("\n")
+        self._parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        self.statements = sorted((node for node in self._parents if isinstance(node, ast.stmt)), key=position)
+
+    def _position(self, line: int, column: int) -> Position:
+        """`ast` counts columns in bytes and from 0."""
+        text = self._lines[line - 1] if line <= len(self._lines) else ""
+        return line, len(text[: column - 1].encode())
+
+    def _ancestors(self, node: ast.AST) -> list[ast.AST]:
+        found = []
+        while node in self._parents:
+            node = self._parents[node]
+            found.append(node)
+        return found
+
+    def statement_on(self, line: int) -> ast.stmt:
+        """Raises SourceError."""
+        covering = [node for node in self.statements if node.lineno <= line <= (node.end_lineno or 0)]
+        simple = [node for node in covering if not isinstance(node, (*_COMPOUND, *FUNCTIONS))]
+        if not simple:
+            raise SourceError("no statement to try here: name the line that stores or adds up a value", line)
+        return simple[0]
+
+    def site_on(self, number: int, path: str, line: int) -> Site:
+        """For a line that no finding describes. Raises SourceError."""
+        statement = self.statement_on(line)
+        inner = next((node for node in ast.walk(statement) if _is_own_step(node, statement)), None)
+        if isinstance(inner, COMPREHENSIONS) and any(
+            isinstance(node, (*LOOPS, *FUNCTIONS)) and _repeats(node) for node in self._ancestors(statement)
+        ):
+            inner = None
+        step = inner or self._step_of(statement)
+        holders = holders_of(inner.body if isinstance(inner, ast.Lambda) else statement)
+        return Site(
+            number,
+            path,
+            "holder",
+            position(statement),
+            step and position(step),
+            inner and position(inner),
+            None,
+            holders,
+        )
+
+    def site_of(
+        self, number: int, path: str, gauge: str, span: Span, step: Span | None, holder: str | None
+    ) -> Site:
+        """For a finding, with its spans in this text. Raises SourceError."""
+        start, end = self._position(span.line, span.column), self._position(span.end_line, span.end_column)
+        covering = [node for node in self.statements if _start(node) <= start < extent(node)[2:]]
+        if not covering:
+            raise SourceError("the flagged statement was not found", span.line)
+        statement = covering[-1]
+        parts = [node for node in ast.walk(statement) if isinstance(node, ast.expr)]
+        around = [node for node in parts if position(node) <= start and end <= extent(node)[2:]]
+        repeating = self._step_at(step, statement) if step else None
+        inner = next((node for node in reversed(around) if isinstance(node, ast.Lambda)), None)
+        if inner is not None and (gauge == "hooks" or position(inner) == start):
+            inner = None
+        inside = inner or (
+            repeating if isinstance(repeating, COMPREHENSIONS) and repeating in parts else None
+        )
+        if gauge in ("weights", "burst", "checkpoint", "history"):
+            repeating = None
+        elif gauge == "cache":
+            repeating = statement
+            around = [node for node in getattr(statement, "decorator_list", ()) if node.lineno == span.line]
+        elif repeating is None:
+            repeating = inside or self._step_of(statement)
+        calls = [node for node in around if isinstance(node, ast.Call) or gauge == "cache"]
+        holders = _safe_holders(holder) or holders_of(inner.body if inner else statement)
+        return Site(
+            number,
+            path,
+            gauge,
+            position(statement),
+            repeating and position(repeating),
+            inside and position(inside),
+            extent(calls[-1]) if calls else None,
+            holders,
+        )
+
+    def _step_at(self, span: Span, statement: ast.stmt) -> ast.AST | None:
+        start = self._position(span.line, span.column)
+        kinds = (*LOOPS, *FUNCTIONS, *COMPREHENSIONS, ast.Lambda)
+        steps = [node for node in self._parents if isinstance(node, kinds)]
+        exact = [node for node in steps if position(node) == start]
+        covering = [
+            node for node in steps if _start(node) <= start < extent(node)[2:] or node.lineno == span.line
+        ]
+        return (exact or sorted(covering, key=position)[-1:] or [None])[0]
+
+    def _step_of(self, statement: ast.stmt) -> ast.AST | None:
+        """The innermost loop that trains; or else any over more than a step's parts; or else the function."""
+        loops = []
+        for node in self._ancestors(statement):
+            if isinstance(node, FUNCTIONS):
+                # Whatever loops `forward` has, over layers or time, they belong to one step.
+                return _best_loop([] if node.name == "forward" else loops) or node
+            if isinstance(node, LOOPS):
+                loops.append(node)
+        return _best_loop(loops) or next(iter(loops), None)
+
+    def moved(self, site: Site, old: Places) -> Site | None:
+        """Where a site of `old` lies in this edited text, or None if the edit took its statement away."""
+        pairs = _aligned(old, self)
+        was = next(node for node in old.statements if position(node) == site.statement)
+        if (statement := pairs.get(was)) is None:
+            return None
+
+        def counterpart(place: Position | None) -> Position | None:
+            by_statement = next((new for node, new in pairs.items() if position(node) == place), None)
+            if isinstance(by_statement, (*LOOPS, *FUNCTIONS)):
+                return position(by_statement)
+            inner = zip(_inner_scopes(was), _inner_scopes(statement), strict=False)
+            return next((position(new) for node, new in inner if position(node) == place), None)
+
+        holders = site.holders if site.inner else tuple(dict.fromkeys((*site.holders, *_receiver(statement))))
+        return replace(
+            site,
+            statement=position(statement),
+            step=counterpart(site.step),
+            inner=counterpart(site.inner),
+            focus=None,
+            holders=holders,
+        )
+
+    def first_lines(self) -> list[str]:
+        return [self._lines[node.lineno - 1].encode()[node.col_offset :].decode() for node in self.statements]
+
+
+def _start(node: Any) -> Position:
+    """A definition begins at its first decorator's `@`."""
+    decorators = getattr(node, "decorator_list", None)
+    return (decorators[0].lineno, 0) if decorators else position(node)
+
+
+def _repeats(node: ast.AST) -> bool:
+    return isinstance(node, LOOPS) or getattr(node, "name", "") == "forward"
+
+
+def _is_own_step(node: ast.AST, statement: ast.stmt) -> bool:
+    """A hook written as a lambda, or a comprehension that gives the statement's whole value."""
+    value = getattr(statement, "value", None)
+    if isinstance(node, ast.Lambda):
+        return isinstance(value, ast.Call) and "register" in ast.unparse(value.func) and node in value.args
+    return isinstance(node, COMPREHENSIONS) and isinstance(statement, ast.Assign) and node is value
+
+
+def _best_loop(loops: list[Any]) -> ast.AST | None:
+    def calls(node: ast.AST, names: tuple[str, ...]) -> bool:
+        return any(getattr(getattr(part, "func", None), "attr", None) in names for part in ast.walk(node))
+
+    training = (loop for loop in loops if calls(loop, _STEP_CALLS))
+    whole = [loop for loop in loops if not calls(getattr(loop, "iter", None) or loop.test, _PARTS_OF_A_STEP)]
+    best = next(training, None)
+    # An evaluation loop beside the training loop of an epoch is a step of its own.
+    if whole and (
+        best is None or any(calls(inner, _STEP_CALLS) for inner in best.body if isinstance(inner, LOOPS))
+    ):
+        best = whole[0]
+    return best
+
+
+def _inner_scopes(statement: ast.stmt) -> list[ast.AST]:
+    return [node for node in ast.walk(statement) if isinstance(node, (ast.Lambda, *COMPREHENSIONS))]
+
+
+def _aligned(old: Places, new: Places) -> dict[ast.stmt, ast.stmt]:
+    before, after = old.first_lines(), new.first_lines()
+    pairs = {}
+    for tag, start, end, new_start, new_end in difflib.SequenceMatcher(
+        None, before, after, False
+    ).get_opcodes():
+        for index in range(start, end):
+            if tag == "equal":
+                pairs[old.statements[index]] = new.statements[new_start + index - start]
+            elif close := difflib.get_close_matches(before[index], after[new_start:new_end], 1, 0):
+                pairs[old.statements[index]] = new.statements[after.index(close[0], new_start)]
+    return pairs
+
+
+def holders_of(node: ast.AST) -> tuple[str, ...]:
+    """What a statement stores into: its targets, or the receiver of its call, or else the names that it uses."""
+    if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
+        pending = list(node.targets) if isinstance(node, ast.Assign) else [node.target]
+        for target in pending:
+            pending += getattr(target, "elts", [target.value] if isinstance(target, ast.Starred) else [])
+        found = [text for target in pending if (text := _stable(target))]
+    else:
+        names = (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
+        found = _receiver(node) or list(names)
+    return tuple(dict.fromkeys(found))
+
+
+def _receiver(node: ast.AST) -> list[str]:
+    call = node.value if isinstance(node, ast.Expr) else node
+    if (
+        isinstance(call, ast.Call)
+        and isinstance(call.func, ast.Attribute)
+        and (text := _stable(call.func.value))
+    ):
+        return [text]
+    return []
+
+
+def _safe_holders(text: str | None) -> tuple[str, ...]:
+    try:
+        expression = ast.parse(text or "", mode="eval").body
+    except SyntaxError:
+        return ()
+    parts = expression.elts if isinstance(expression, ast.Tuple) else [expression]
+    return tuple(stable for part in parts if (stable := _stable(part)))
+
+
+def _stable(node: ast.expr) -> str | None:
+    """The longest start of an expression that calls nothing and names the same place at every step."""
+    chain = [node]
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        node = getattr(node.func, "value", node.func) if isinstance(node, ast.Call) else node.value
+        chain.append(node)
+    if not isinstance(chain[-1], ast.Name):
+        return None
+    while len(chain) > 1:
+        longer = chain[-2]
+        has_key = isinstance(longer, ast.Subscript) and isinstance(getattr(longer.slice, "value", None), str)
+        if not (has_key or isinstance(longer, ast.Attribute)):
+            break
+        chain.pop()
+    return ast.unparse(chain[-1])

@@ -1,0 +1,110 @@
+"""What `confirm` gives, as plain frozen data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torchmemlint.engine.results import FileError
+
+Verdict = Literal["grows", "raises", "peak", "time", "none", "inconclusive"]
+CONFIRMING: tuple[Verdict, ...] = ("grows", "raises", "peak", "time")
+
+# Pairs of a step and a value.
+Curve = tuple[tuple[float, float], ...]
+
+
+class ConfirmError(Exception):
+    """Experiments cannot be run at all."""
+
+
+@dataclass(frozen=True)
+class Rate:
+    """Bytes per step. None was not measured."""
+
+    device: float | None = None
+    host: float | None = None
+
+    @property
+    def total(self) -> float:
+        return (self.device or 0) + (self.host or 0)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """One run of one site."""
+
+    verdict: Verdict
+    reason: str
+    # The growth that a remedy would remove, and what the user means to collect.
+    excess: Rate = Rate()
+    payload: Rate = Rate()
+    nodes_per_step: float | None = None
+    # What the line adds to the peak, and to the time of a step.
+    peak_bytes: float | None = None
+    seconds: float | None = None
+    curve: Curve = ()
+    unit: Literal["bytes", "seconds", "hooks"] = "bytes"
+    assumptions: tuple[str, ...] = ()
+
+    @property
+    def confirms(self) -> bool:
+        return self.verdict in CONFIRMING
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The whole process, over the steps of one site."""
+
+    rate: Rate = Rate()
+    reserved_per_step: float | None = None
+    device_peak: float | None = None
+    seconds_per_step: float | None = None
+    steps: int = 0
+
+
+@dataclass(frozen=True)
+class Result:
+    path: str
+    cell: int | None
+    line: int
+    code: str | None
+    judgement: Judgement
+    rank: int | None = None
+    remedied: Judgement | None = None
+    usage: Usage = Usage()
+    assumptions: tuple[str, ...] = ()
+    # Whether stand-ins set the sizes.
+    stand_ins: bool = False
+    steps_until_full: int | None = None
+    # The finding's message and remedy, and numbered lines around it.
+    message: str = ""
+    help: str = ""
+    excerpt: tuple[tuple[int, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Unexplained:
+    """Steady growth of a process that no result accounts for."""
+
+    rank: int | None
+    rate: Rate
+    curve: Curve
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    mode: Literal["snippets", "program"]
+    # None if no experiment ran.
+    device: str | None = None
+    torch: str | None = None
+    results: tuple[Result, ...] = ()
+    unexplained: tuple[Unexplained, ...] = ()
+    errors: tuple[FileError, ...] = ()
+    # Why a program's run ended, and whether that was a failure of its own that confirms nothing.
+    ending: str | None = None
+    failed: bool = False
+
+    @property
+    def confirmed(self) -> int:
+        return sum(result.judgement.confirms for result in self.results)

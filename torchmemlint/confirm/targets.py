@@ -1,0 +1,100 @@
+"""The lines to confirm, each with its site and its remedy."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from torchmemlint.catalogue import RULES, Measure
+from torchmemlint.confirm.child.plan import Site, Variant
+from torchmemlint.confirm.judges import MEASURES
+from torchmemlint.confirm.places import Places
+from torchmemlint.confirm.results import Judgement, Result
+from torchmemlint.findings import Finding, SourceError, Span
+from torchmemlint.source.disk import relative_path
+from torchmemlint.source.document import Document
+from torchmemlint.source.splicing import with_newlines
+
+_LINES_BEFORE, _MOST_LINES_BEFORE, _LINES_AFTER = 3, 14, 2
+_places = lru_cache(4)(Places)
+
+
+@dataclass(frozen=True)
+class Target:
+    # With an inconclusive judgement that says why, if there is no site.
+    blank: Result
+    # None for a line that was given: anything that its holder shows counts.
+    measure: Measure | None = None
+    needs_gpu: bool = False
+    written: Variant | None = None
+    remedied: Variant | None = None
+
+    @property
+    def site(self) -> Site:
+        assert self.written
+        return self.written.site
+
+    def inconclusive(self, reason: str) -> Result:
+        return replace(self.blank, judgement=Judgement("inconclusive", reason))
+
+
+def finding_target(number: int, finding: Finding, document: Document) -> Target:
+    rule, subject, span = RULES[finding.code], finding.subject, finding.span
+    blank = replace(
+        _blank(finding.path, document, span, subject.step),
+        code=finding.code,
+        assumptions=subject.assumptions,
+        message=finding.message,
+        help=finding.help,
+    )
+    target = Target(blank, rule.measure, rule.needs_gpu)
+    try:
+        places = _places(document.text)
+        step = subject.step and document.in_text(subject.step)
+        gauge = MEASURES[rule.measure].gauge
+        site = places.site_of(
+            number, os.path.abspath(finding.path), gauge, document.in_text(span), step, subject.holder
+        )
+    except SourceError as error:
+        return Target(target.inconclusive(error.message))
+    return replace(target, written=Variant(document.text, site), remedied=_remedied(finding, document, site))
+
+
+def line_target(number: int, path: str, cell: int | None, line: int, document: Document) -> Target:
+    """Raises SourceError."""
+    if cell not in document.sources:
+        wanted = (
+            "give a Python cell, as FILE:cellN:LINE" if None not in document.sources else "it has no cells"
+        )
+        raise SourceError(f"no such place: {wanted}")
+    if line > len(with_newlines(document.sources[cell]).removesuffix("\n").split("\n")):
+        raise SourceError(f"there is no line {line}")
+    span = Span(line, 1, line, 1, cell)
+    site = _places(document.text).site_on(number, os.path.abspath(path), document.in_text(span).line)
+    step = site.step and document.locate(Span(site.step[0], 1, site.step[0], 1))
+    return Target(_blank(path, document, span, step), written=Variant(document.text, site))
+
+
+def _remedied(finding: Finding, document: Document, site: Site) -> Variant | None:
+    if finding.fix is None:
+        return None
+    try:
+        text = document.edited(finding.fix.edits).text
+        moved = Places(text).moved(site, _places(document.text))
+    except SourceError:
+        return None
+    return moved and Variant(text, moved)
+
+
+def _blank(path: str, document: Document, span: Span, step: Span | None) -> Result:
+    lines = with_newlines(document.sources[span.cell]).removesuffix("\n").split("\n")
+    first = span.line - _LINES_BEFORE
+    if step and step.cell == span.cell and 0 <= span.line - step.line <= _MOST_LINES_BEFORE:
+        first = min(first, step.line)
+    numbers = range(max(first, 1), min(span.end_line + _LINES_AFTER, len(lines)) + 1)
+    excerpt = tuple((number, lines[number - 1]) for number in numbers)
+    judgement = Judgement("inconclusive", "")
+    return Result(
+        relative_path(os.path.abspath(path)), span.cell, span.line, None, judgement, excerpt=excerpt
+    )

@@ -1,0 +1,72 @@
+"""The table of `confirm`, with a sparkline for each result."""
+
+from __future__ import annotations
+
+import shutil
+import textwrap
+
+from torchmemlint.confirm.results import Confirmation, Curve, Result
+from torchmemlint.report import confirm_words as words
+from torchmemlint.report.terminal import Painter, printable, width
+
+_BLOCKS, _PLAIN = "▁▂▃▄▅▆▇█", "_.-=+*#@"
+_SPARK_WIDTH = 12
+_STYLES = {
+    "grows": "error",
+    "raises": "error",
+    "peak": "warning",
+    "time": "note",
+    "none": "good",
+    "inconclusive": "bold",
+}
+_INDENT = "    "
+
+
+def render(confirmation: Confirmation, paint: Painter, full: bool, encoding: str | None) -> str:
+    glyphs = _BLOCKS if (encoding or "").lower().replace("-", "").startswith("utf") else _PLAIN
+    results, gpu = confirmation.results, confirmation.device
+    title_width = max((width(words.title(result)) for result in results), default=0)
+    verdict_width = max((len(result.judgement.verdict) for result in results), default=0)
+    lines = []
+    for result in results:
+        title, judgement = words.title(result), result.judgement
+        figures = words.figures(result, gpu)
+        cells = (
+            paint("bold", title) + " " * (title_width - width(title)),
+            paint(_STYLES[judgement.verdict], judgement.verdict.ljust(verdict_width)),
+            sparkline(judgement.curve, glyphs).ljust(_SPARK_WIDTH),
+            printable(figures if full or (figures and judgement.confirms) else judgement.reason),
+        )
+        lines.append(" ".join(cells).rstrip())
+        lines += _below(result, gpu, paint) if full else []
+    lines += [
+        f"{words.unexplained(growth, gpu)} {sparkline(growth.curve, glyphs)}"
+        for growth in confirmation.unexplained
+    ]
+    lines += [""] * bool(lines) + [printable(line) for line in words.summary(confirmation)]
+    return "\n".join(lines) + "\n"
+
+
+def _below(result: Result, gpu: str | None, paint: Painter) -> list[str]:
+    columns = max(shutil.get_terminal_size((120, 24)).columns, 60)
+
+    def wrapped(text: str, first: str) -> list[str]:
+        indents = {"initial_indent": _INDENT + first, "subsequent_indent": _INDENT + "  "}
+        return textwrap.TextWrapper(columns, break_long_words=False, break_on_hyphens=False, **indents).wrap(
+            printable(text)
+        )  # type: ignore[arg-type]
+
+    lines = [line for detail in words.details(result, gpu) for line in wrapped(detail, "")]
+    return lines + [
+        paint("frame", line) for assumption in result.assumptions for line in wrapped(assumption, "- ")
+    ]
+
+
+def sparkline(curve: Curve, glyphs: str = _BLOCKS) -> str:
+    values = [value for _, value in curve]
+    if len(values) < 2:
+        return ""
+    count = min(len(values), _SPARK_WIDTH)
+    picked = [values[index * (len(values) - 1) // (count - 1)] for index in range(count)]
+    low, high = min(picked), max(picked)
+    return "".join(glyphs[round((value - low) / ((high - low) or 1) * (len(glyphs) - 1))] for value in picked)

@@ -1,0 +1,78 @@
+"""The sentences that the table and the page of `confirm` share."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from torchmemlint.confirm.results import Confirmation, Judgement, Rate, Result, Unexplained
+from torchmemlint.confirm.units import duration, rounded, size
+from torchmemlint.report.concise import place
+from torchmemlint.report.terminal import counted
+
+
+def title(result: Result) -> str:
+    rank = "" if result.rank is None else f" rank {result.rank}"
+    return f"{place(result.path, result.cell, result.line)} {result.code or 'line'}{rank}"
+
+
+def rate(value: Rate, gpu: str | None) -> str:
+    parts = ((value.device, gpu if gpu != "cpu" else None), (value.host, "the host"))
+    return ", ".join(
+        f"{'+' + size(amount) if amount >= 1 else '0 B'}/step on {where}"
+        for amount, where in parts
+        if amount is not None and where
+    )
+
+
+def cost(judgement: Judgement, gpu: str | None) -> str:
+    if judgement.verdict == "peak" and judgement.peak_bytes is not None:
+        return f"+{size(judgement.peak_bytes)} at the peak"
+    if judgement.verdict == "time" and judgement.seconds is not None:
+        return f"+{duration(judgement.seconds)}/step"
+    return rate(judgement.excess, gpu)
+
+
+def figures(result: Result, gpu: str | None) -> str:
+    text = cost(result.judgement, gpu)
+    if text and result.stand_ins and result.judgement.confirms:
+        text += " (stand-in sizes)"
+    if fixed := result.remedied:
+        left = (cost(fixed, gpu) or fixed.verdict) if fixed.confirms else "gone"
+        text += f"{'; ' if text else ''}with the fix: {left}"
+    return text
+
+
+def details(result: Result, gpu: str | None) -> list[str]:
+    lines = [result.judgement.reason]
+    if result.judgement.payload.total >= 1:
+        lines.append(f"not counted, as the code means to collect it: {rate(result.judgement.payload, gpu)}")
+    if result.steps_until_full is not None:
+        lines.append(f"at this rate the GPU is full in about {rounded(result.steps_until_full, 2)} steps")
+    return lines
+
+
+def unexplained(growth: Unexplained, gpu: str | None) -> str:
+    rank = "" if growth.rank is None else f" in rank {growth.rank}"
+    return f"Growth that no finding explains{rank}: {rate(growth.rate, gpu)}"
+
+
+def summary(confirmation: Confirmation) -> list[str]:
+    verdicts = Counter(result.judgement.verdict for result in confirmation.results)
+    lines = []
+    if confirmation.ending:
+        stopped = confirmation.ending.startswith("stopped")
+        lines.append(f"The program {'was ' if stopped else ''}{confirmation.ending}.")
+    if not confirmation.results:
+        lines.append("There is no finding to confirm.")
+    else:
+        counts = f"{confirmation.confirmed} confirmed, {verdicts['none']} refuted, {verdicts['inconclusive']} inconclusive"
+        lines.append(f"{counted(len(confirmation.results), 'result')}: {counts}.")
+    if confirmation.torch and confirmation.device == "cpu":
+        lines.append(
+            f"No GPU was used: torch {confirmation.torch} ran on the CPU, and tensors count as host memory."
+        )
+    elif confirmation.torch:
+        lines.append(f"Measured on {confirmation.device} with torch {confirmation.torch}.")
+    if confirmation.mode == "snippets" and any(result.stand_ins for result in confirmation.results):
+        lines.append("For the real sizes, watch the program: torchmemlint confirm --run python SCRIPT")
+    return lines
