@@ -1,0 +1,291 @@
+"""Method calls on things that are not the project's own classes."""
+
+from __future__ import annotations
+
+from torchmemlint.flow import autograd, containers, functions, modules, stores, tensors
+from torchmemlint.flow.joins import either
+from torchmemlint.flow.machine import Arguments, Machine
+from torchmemlint.flow.steps import repeat
+from torchmemlint.flow.values import CONTAINERS, UNSET, Kind, Link, Op, Value
+from torchmemlint.knowledge import frameworks, tensor_ops
+from torchmemlint.knowledge.tensor_ops import Effect
+from torchmemlint.syntax import nodes as n
+
+_HOOK_METHODS = frozenset(
+    """register_forward_hook register_forward_pre_hook register_backward_hook
+    register_full_backward_hook""".split()
+)
+_MODULE_LISTINGS = frozenset("children modules named_children named_modules".split())
+_ONLY_ON_MODULES = (
+    _HOOK_METHODS | _MODULE_LISTINGS | {"eval", "parameters", "named_parameters", "register_buffer"}
+)
+_MOVES = frozenset({"to", "cuda", "cpu", "half", "float", "double", "bfloat16"})
+
+
+def call_method(m: Machine, node: n.Attr, receiver: Value, arguments: Arguments) -> Value | None:
+    """The result, or None if the method is not one that the tables know for this receiver."""
+    name, holder = node.name, receiver.identity
+    is_switch = name == "train" and all(type(value.const) is bool for value in arguments.all())
+    if holder.kind is Kind.UNKNOWN and (name in _ONLY_ON_MODULES or is_switch) and not receiver.source:
+        holder.kind = Kind.MODULE
+    if found := _framework_method(m, name, receiver, arguments):
+        return found
+    if holder.kind is Kind.MODULE:
+        return _module_method(m, node, receiver, arguments)
+    if holder.kind is Kind.PLAIN:
+        return _plain_method(m, receiver, arguments)
+    if holder.label == "distribution" and name in tensor_ops.DISTRIBUTION_METHODS:
+        operands = [receiver, *arguments.all()]
+        keeps_graph = tensor_ops.DISTRIBUTION_METHODS[name]
+        return (
+            tensors.compute(m, Op.COMPUTE, operands, Kind.TENSOR) if keeps_graph else tensors.cut(m, operands)
+        )
+    if holder.kind in (*CONTAINERS, Kind.UNKNOWN) and (
+        found := _container_method(m, node, receiver, arguments)
+    ):
+        return found
+    if holder.kind in (Kind.TENSOR, Kind.UNKNOWN):
+        return _tensor_method(m, node, receiver, arguments)
+    return None
+
+
+def _plain_method(m: Machine, receiver: Value, arguments: Arguments) -> Value:
+    result = m.make(Kind.PLAIN, Op.COMPUTE, [receiver], Link.DATA)
+    result.counts = max(value.counts for value in [receiver, *arguments.all()])
+    return result
+
+
+def _framework_method(m: Machine, name: str, receiver: Value, arguments: Arguments) -> Value | None:
+    first = arguments.get(0, "loss")
+    is_tensor = receiver.identity.kind is Kind.TENSOR or receiver.source is not None
+    if name in frameworks.BACKWARD_METHODS:
+        if is_tensor or first is None or first.kind is Kind.PLAIN:
+            autograd.backward(m, receiver, arguments.keywords, is_receiver=True)
+        elif first.source or first.doubt or first.hint or not receiver.doubt:
+            if receiver.site.context.loop:
+                autograd.want(m, receiver)
+            autograd.backward(m, first, arguments.keywords)
+        else:
+            autograd.backward(m, receiver, arguments.keywords)
+        return m.constant(None)
+    if name == "load_state_dict":
+        return m.watch(name, m.constant(), arguments, receiver)
+    if name == "state_dict":
+        return tensors.cut(m, [], Kind.UNKNOWN)
+    if name == "zero_grad" or (name == "remove" and not arguments.all()):
+        return m.watch(name, m.constant(None), arguments, receiver)
+    if first is None or is_tensor:
+        return None
+    if name in frameworks.SCALING_METHODS and (name != "scale" or len(arguments.all()) == 1):
+        return tensors.compute(m, Op.SCALE, [first])
+    if name in frameworks.GATHERING_METHODS or (
+        name in ("gather", "reduce") and receiver.label == "accelerator"
+    ):
+        # They keep the graph in one process, and may not in several.
+        return m.make(Kind.UNKNOWN, Op.CALL, [containers.bundle(m, first)], Link.OPAQUE)
+    if name in frameworks.WRAPPING_METHODS or (name == "setup" and first.identity.kind is Kind.MODULE):
+        return (
+            first if len(arguments.positional) == 1 else containers.new_list(m, arguments.positional, "tuple")
+        )
+    closure = arguments.get(0, "closure")
+    if (
+        name == "step"
+        and closure
+        and closure.kind is Kind.FUNCTION
+        and (code := functions.definition(m, closure))
+    ):
+        results: list[Value] = []
+        repeat(m, code, None, lambda: results.append(m.call(closure, Arguments())))
+        return results[0]
+    return None
+
+
+def _module_method(m: Machine, node: n.Attr, receiver: Value, arguments: Arguments) -> Value | None:
+    name, module, first = node.name, receiver.identity, arguments.get(0, "mode")
+    if name in ("eval", "train"):
+        modules.set_mode(m, receiver, first or m.constant(name == "train"))
+        return receiver
+    if name in _MOVES:
+        return tensors.convert(m, name, receiver, arguments)
+    if name == "requires_grad_":
+        stores.require_grad(m, receiver, arguments.get(0, "requires_grad") or m.constant(True))
+        return receiver
+    if name in ("forward", "__call__"):
+        return modules.call_module(m, receiver, arguments)
+    if name in _HOOK_METHODS:
+        return modules.register_hook(m, name, receiver, arguments)
+    if name.removeprefix("named_") in ("parameters", "buffers", "children", "modules"):
+        return _listing(m, name, module)
+    if (
+        name in ("register_buffer", "register_parameter", "add_module")
+        and first
+        and len(arguments.positional) > 1
+    ):
+        value = arguments.positional[1]
+        if name == "register_buffer" and (value.is_none or value.kind is Kind.TENSOR) and not value.source:
+            value.label = "buffer"
+        if isinstance(first.const, str):
+            stores.set_attribute(m, node, module, first.const, value)
+        else:
+            modules.adopt(module, value)
+        return m.constant(None)
+    if name in ("append", "extend") and first:
+        stores.append(m, node.value, module, first if name == "append" else containers.item(m, first))
+        return receiver
+    if name in ("items", "values") and module.label == "nn.ModuleDict":
+        return _dict_view(m, name, receiver)
+    if name == "apply":
+        words = first.block.words if first and first.block else {"requires_grad"}
+        module.is_partly_frozen |= bool({"requires_grad", "requires_grad_"} & words)
+        return receiver
+    return None
+
+
+def _listing(m: Machine, name: str, module: Value) -> Value:
+    element = modules.new_module(m) if name in _MODULE_LISTINGS else m.make(Kind.TENSOR)
+    element.owner, element.born = module, module.born
+    if name.endswith("parameters"):
+        element.is_leaf, element.label = True, "parameters"
+    if name.startswith("named_"):
+        element = containers.new_list(m, [m.constant(), element], "tuple")
+    listing = containers.list_of(m, element)
+    listing.over, listing.owner, listing.called = "parts", module, name
+    return listing
+
+
+def _container_method(m: Machine, node: n.Attr, receiver: Value, arguments: Arguments) -> Value | None:
+    name, given, holder = node.name, arguments.positional, receiver.identity
+    is_known = holder.kind in CONTAINERS
+    if (name in ("append", "appendleft") or (is_known and name in ("add", "insert", "put"))) and given:
+        if not is_known:
+            m.escape(receiver, "outlives")
+        value = given[-1] if is_known or len(given) == 1 else containers.new_list(m, given, "tuple")
+        stores.append(m, node.value, receiver, value)
+    elif name == "extend" and given:
+        stores.append(m, node.value, receiver, element_of(m, given[0]))
+    elif name == "clear":
+        stores.release(m, receiver, partly=False)
+    elif name in ("pop", "popleft", "popitem", "remove"):
+        key = given[0].const if given else UNSET
+        found = containers.item(m, receiver, key if holder.kind is not Kind.LIST else UNSET)
+        stores.release(m, receiver, partly=True)
+        return found
+    elif name in ("items", "values", "keys") and not given:
+        return _dict_view(m, name, receiver)
+    elif name in ("get", "setdefault") and given:
+        return _get(m, name, receiver, given)
+    elif name == "update" and holder.kind is Kind.DICT:
+        _update(m, node, receiver, arguments)
+    elif name in ("copy", "_asdict", "_replace") and is_known:
+        return copy_of(m, receiver)
+    elif not is_known:
+        return None
+    return m.constant()
+
+
+def element_of(m: Machine, iterable: Value) -> Value:
+    if iterable.identity.kind is Kind.TENSOR or (iterable.op is Op.FORWARD and iterable.kind is Kind.UNKNOWN):
+        return tensors.share(m, Op.VIEW, iterable)
+    if iterable.identity.kind is Kind.PLAIN:
+        return m.make(Kind.PLAIN, Op.VIEW, [iterable], Link.DATA)
+    return m.constant() if iterable.identity.kind is Kind.DICT else containers.item(m, iterable)
+
+
+def copy_of(m: Machine, value: Value, label: str = "") -> Value:
+    original = value.identity
+    if original.op is Op.JOIN:
+        return value
+    keys = list(original.items or {})
+    entries = [(key, containers.item(m, value, key)) for key in keys]
+    copy = containers.new_container(m, original.kind, entries, label or original.label)
+    if original.rest:
+        containers.add(m, copy, containers.alias(m, original.rest, original))
+    copy.is_exact, copy.over, copy.length = original.is_exact, original.over, original.length
+    containers.tie(copy, original)
+    return copy
+
+
+def _dict_view(m: Machine, name: str, receiver: Value) -> Value:
+    def entry(key: object) -> Value:
+        if name == "keys":
+            return m.constant(key)
+        value = containers.item(m, receiver, key)
+        return value if name == "values" else containers.new_list(m, [m.constant(key), value], "tuple")
+
+    holder = receiver.identity
+    if holder.kind is Kind.DICT and holder.is_exact and holder.items:
+        view = containers.new_list(m, [entry(key) for key in list(holder.items)])
+    else:
+        view = containers.list_of(m, entry(UNSET))
+    view.over = "parts"
+    return view
+
+
+def _get(m: Machine, name: str, receiver: Value, given: list[Value]) -> Value:
+    holder, key = receiver.identity, given[0].const
+    if name == "setdefault" and len(given) > 1 and given[1].kind in CONTAINERS:
+        given[1].born = min(given[1].born, holder.born)
+        containers.add(m, holder, given[1])
+        return given[1]
+    found = containers.item(m, receiver, key)
+    return either(m, [found, given[1]]) if len(given) > 1 and given[1].kind is not Kind.PLAIN else found
+
+
+def _update(m: Machine, node: n.Attr, receiver: Value, arguments: Arguments) -> None:
+    entries: list[tuple[object, Value]] = list(arguments.keywords.items())
+    for other in [*arguments.positional, *arguments.spread]:
+        source = other.identity
+        entries += [(key, containers.item(m, other, key)) for key in list(source.items or {})]
+        if not source.is_exact:
+            entries.append((UNSET, source.rest or containers.item(m, other)))
+    target = n.Index(node.value, node)
+    target.line, target.ordinal = node.value.line, node.value.ordinal
+    for key, value in entries:
+        stores.set_item(m, target, receiver, m.constant(key), value)
+
+
+def _tensor_method(m: Machine, node: n.Attr, receiver: Value, arguments: Arguments) -> Value | None:
+    name = node.name
+    operands = Arguments([receiver, *arguments.positional], arguments.keywords, arguments.spread)
+    effect = tensor_ops.OPERATIONS.get(name)
+    if name == "cuda" or effect is Effect.CONVERTS:
+        return tensors.convert(m, name, receiver, arguments)
+    is_discarded = isinstance(m.statement, n.Evaluate) and m.statement.value is m.node
+    if effect and (receiver.identity.kind is Kind.TENSOR or not (is_discarded and arguments.all())):
+        return tensors.apply(m, name, operands, is_function=False)
+    if name == "numpy":
+        array = m.make(Kind.PLAIN, Op.DETACH, [receiver], Link.DATA)
+        array.loaded_in, array.called, array.is_wide, array.shape = (
+            receiver.loaded_in,
+            name,
+            receiver.is_wide,
+            receiver.shape,
+        )
+        return array
+    if name == "detach_":
+        tensors.sever(receiver)
+        return tensors.share(m, Op.DETACH, receiver)
+    if name == "requires_grad_":
+        stores.require_grad(m, receiver, arguments.get(0, "requires_grad") or m.constant(True))
+        return receiver
+    if name in ("retain_grad", "register_hook"):
+        autograd.want(m, receiver)
+        return m.constant()
+    if name.endswith("_") and not name.startswith("_"):
+        return _in_place(m, node, receiver, arguments)
+    return None
+
+
+def _in_place(m: Machine, node: n.Attr, receiver: Value, arguments: Arguments) -> Value:
+    given = [value for value in arguments.all() if value.kind is not Kind.PLAIN]
+    target = node.value
+    while isinstance(target, n.Call) and isinstance(target.func, n.Attr) and target.func.name.endswith("_"):
+        target = target.func.value
+    if node.name in tensor_ops.IN_PLACE and given:
+        value = given[0] if len(given) == 1 else tensors.compute(m, Op.COMPUTE, given)
+        overwrites = node.name in tensor_ops.OVERWRITES
+        accumulates = not overwrites or stores.reads_from(m, value, tensors.storage_of(receiver).identity)
+        tensors.write_into(m, target, receiver, value, accumulates)
+    else:
+        m.watch("mutate", tensors.storage_of(receiver), Arguments())
+    return receiver

@@ -1,0 +1,334 @@
+"""Abstract values, the cells that hold them, and the places where they are made."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from torchmemlint.syntax import nodes as n
+
+if TYPE_CHECKING:
+    from torchmemlint.flow.project import Module
+    from torchmemlint.knowledge.frameworks import Hook
+    from torchmemlint.syntax.outline import Block
+
+
+class Kind(Enum):
+    UNKNOWN = auto()
+    TENSOR = auto()
+    PLAIN = auto()  # numbers, strings, None, NumPy arrays
+    LIST = auto()  # also tuples, sets, deques and iterators
+    DICT = auto()
+    OBJECT = auto()
+    MODULE = auto()  # a torch.nn.Module
+    OPTIMIZER = auto()
+    LOADER = auto()
+    FUNCTION = auto()
+    CLASS = auto()
+    LIBRARY = auto()  # something imported from outside the project, by dotted name
+    NAMESPACE = auto()  # one of the project's Python modules
+    GRAD_SWITCH = auto()
+
+
+class Link(Enum):
+    """How a value depends on its parents."""
+
+    GRAPH = auto()  # it carries their graphs on
+    DATA = auto()  # it is computed from them, with no graph
+    OPAQUE = auto()  # it may carry their graphs
+
+
+class Op(Enum):
+    INPUT = auto()  # comes from outside: a parameter, an unknown attribute, a literal
+    COMPUTE = auto()
+    SUM = auto()  # `+`
+    SCALE = auto()  # `*`, `/` or negation
+    REDUCE = auto()
+    LOSS = auto()
+    CONCAT = auto()
+    VIEW = auto()  # the whole of its parent, reshaped
+    SLICE = auto()
+    CONVERT = auto()  # its parent, perhaps on another device or in another type
+    DETACH = auto()
+    FORWARD = auto()  # the output of a module
+    CALL = auto()  # the result of a function that cannot be seen into
+    MEMBER = auto()  # a part of something whose structure is not known
+    ITEM = auto()  # what a loop's iterable yields
+    BUNDLE = auto()  # a container together with what it holds
+    JOIN = auto()  # one of its parents
+    CARRY = auto()  # what a cell holds when a loop's step begins
+
+
+class _Unset(Enum):
+    UNSET = auto()
+
+
+UNSET = _Unset.UNSET
+# On, off, unknown (None), or left as it is.
+GradMode = bool | None | _Unset
+Place = Literal["host", "device", "meta"]
+CONTAINERS = (Kind.LIST, Kind.DICT)
+DATA_KINDS = (Kind.UNKNOWN, Kind.TENSOR, Kind.PLAIN)
+
+
+class Guard(NamedTuple):
+    """A condition known to hold. An implied one is left over from an early `return` or `continue`."""
+
+    key: object
+    holds: bool
+    implied: bool = False
+
+
+@dataclass(eq=False)
+class Loop:
+    """A loop, a comprehension, or the repeated calling of a function by something out of sight."""
+
+    node: n.Node
+    frame: Frame
+    parent: Loop | None
+    guards: tuple[Guard, ...]
+    start: int
+    end: int = sys.maxsize
+    # "parts" runs over the pieces of one step: layers, parameters, the entries of a dict.
+    over: Literal["batches", "parts", "calls", "anything"] = "anything"
+    subject: n.Expr | None = None
+    loader: Value | None = None
+    count: int | None = None
+    hook: Hook | None = None
+    assigned: frozenset[str] = frozenset()
+    moves_items: bool = False
+    draws_batches: bool = False
+    steps_environment: bool = False
+    carries: dict[Cell, Value] = field(default_factory=dict)
+
+    def spans(self, time: int) -> bool:
+        return self.start <= time <= self.end
+
+
+@dataclass(eq=False)
+class Frame:
+    """One activation of a function, or a module's top level."""
+
+    module: Module
+    function: n.Function | None = None
+    enclosing: Frame | None = None
+    # Where it was called from.
+    caller: Site | None = None
+    start: int = 0
+    end: int = sys.maxsize
+    receiver: Value | None = None
+    owner_class: Value | None = None
+    in_forward: bool = False
+    is_hook: bool = False
+    # Statements with a branch that was skipped for a constant, which another caller may set otherwise.
+    specialised: list[n.Stmt] = field(default_factory=list)
+    yielded: Value | None = None
+    cells: dict[str, Cell] = field(default_factory=dict)
+    outer_names: set[str] = field(default_factory=set)
+    seen: dict[n.Expr, Value] = field(default_factory=dict)
+
+
+class Context(NamedTuple):
+    frame: Frame
+    loop: Loop | None = None
+    guards: tuple[Guard, ...] = ()
+    # None when it depends on something unknown.
+    grad: bool | None = True
+    default_place: Place | None = "host"
+
+
+class Site(NamedTuple):
+    """A moment of the analysis: the code, the statement around it, and the circumstances."""
+
+    node: n.Node
+    statement: n.Stmt
+    context: Context
+    time: int
+
+    @property
+    def frame(self) -> Frame:
+        return self.context.frame
+
+
+class Cell:
+    """A variable, an attribute or a keyed entry."""
+
+    __slots__ = ("frame", "name", "owner", "value", "written")
+
+    def __init__(self, name: object, frame: Frame | None = None, owner: Value | None = None) -> None:
+        self.name = name
+        self.frame = frame
+        self.owner = owner
+        self.value: Value | None = None
+        self.written = 0
+
+
+class Value:
+    """A node in the data-flow graph. Most attributes keep their class defaults."""
+
+    parents: tuple[Value, ...] = ()
+    link = Link.GRAPH
+    const: object = UNSET
+    # A library's dotted name, a layer's class, or the name under which an unknown value arrived.
+    label = ""
+    # The name of the function or operation that returned it.
+    called = ""
+
+    # The newest operation that surely recorded a graph behind this value, the newest that probably did,
+    # and the time of the newest that could not be seen into.
+    source: Value | None = None
+    hint: Value | None = None
+    doubt = 0
+    makes_graph = False
+    # The module whose weights a graph was recorded for.
+    made_by: Value | None = None
+    is_leaf = False
+    # backward() is called on it on every path, so it is a tensor.
+    is_backward_root = False
+    # Its graph was cut in place, somewhere.
+    severed = False
+    # Why it is taken to carry a graph, where the code does not show it.
+    assumed = ""
+
+    # Bit sets of carries: those whose graph it holds, those it depends on at all, and those that some
+    # path has replaced by something new.
+    carries = 0
+    touches = 0
+    resets = 0
+    # The start of the innermost loop that it counts the steps of.
+    counts = 0
+
+    place: Place | None = None
+    shape: tuple[int | None, ...] | None = None
+    is_integer = False
+    # It has the size of a model's output for a batch.
+    is_wide = False
+    # The loop whose loader yielded this very storage.
+    loaded_in: Loop | None = None
+
+    # Its place in the tuple that a recurrent layer returned.
+    position: int | None = None
+
+    # Containers. `is_exact` says that `items` holds everything.
+    items: dict[object, Cell] | None = None
+    rest: Value | None = None
+    newest: Value | None = None
+    is_exact = False
+    # The names of a named tuple's members.
+    field_order: tuple[str, ...] = ()
+    over: Literal["batches", "parts", "anything"] = "anything"
+    length: int | None = None
+    # A deque's `maxlen`.
+    capacity: int | None = None
+    # What `zip` or `enumerate` was given.
+    zipped: tuple[Value, ...] = ()
+    # What was put in or tied to it after it was made.
+    later: list[Value] | None = None
+
+    # Objects and modules.
+    fields: dict[str, Cell] | None = None
+    cls: Value | None = None
+    # The class that an annotation gives an unknown value; it is built when a member is first used.
+    declared: Value | None = None
+    owner: Value | None = None
+    # Built by a library that is not torch's, so no name makes it a module.
+    is_foreign = False
+    has_weights: bool | None = None
+    # Holds `training`.
+    mode: Cell | None = None
+    frozen_at = 0
+    is_partly_frozen = False
+    hooks: tuple[tuple[str, Value], ...] = ()
+
+    # Functions, classes and namespaces.
+    block: Block | None = None
+    function: n.Function | None = None
+    scope: Frame | None = None
+    # What a `partial`, a `super()` or a loader stands in front of.
+    wrapped: Value | None = None
+    bound: tuple[Value, ...] = ()
+    bound_keywords: dict[str, Value] | None = None
+    lineage: list[Value] | None = None
+    # The grad mode that a switch sets, or that a wrapped function runs in.
+    grad: GradMode = UNSET
+
+    # Carries and joins.
+    cell: Cell | None = None
+    bit = 0
+    successor: Value | None = None
+    guard: object = None
+
+    def __init__(self, kind: Kind, op: Op, site: Site) -> None:
+        self.kind = kind
+        self.op = op
+        self.site = site
+        self.born = site.time
+        # The object that this value is, seen through loops and branches.
+        self.identity = self
+
+    @property
+    def is_none(self) -> bool:
+        return self.const is None
+
+    def inherit_graph(self) -> None:
+        """Derive what is known about this value's graph from its parents."""
+        source = hint = None
+        if self.link is Link.GRAPH:
+            for parent in self.parents:
+                if parent.source and (source is None or parent.source.born > source.born):
+                    source = parent.source
+                if parent.hint and (hint is None or parent.hint.born > hint.born):
+                    hint = parent.hint
+                if parent.doubt > self.doubt:
+                    self.doubt = parent.doubt
+        if self.makes_graph:
+            source = self
+        elif self.op is Op.LOSS and hint and (source is None or hint.born > source.born):
+            source = hint
+        elif self.op is Op.MEMBER:
+            source, hint = None, source or hint
+        if source or hint or self.source:
+            self.source, self.hint = source, hint
+
+
+def alternatives(value: Value, limit: int = 8) -> list[Value]:
+    """The distinct objects that `value` may be."""
+    found: list[Value] = []
+    pending = [value]
+    for _ in range(8 * limit):
+        if not pending or len(found) == limit:
+            break
+        candidate = pending.pop().identity
+        if candidate.op is Op.JOIN:
+            pending += reversed(candidate.parents)
+        elif candidate not in found:
+            found.append(candidate)
+    return found
+
+
+def owners(value: Value) -> list[Value]:
+    """`value` and the modules or objects that hold it, innermost first."""
+    chain = [value.identity]
+    while chain[-1].owner and chain[-1].owner not in chain:
+        chain.append(chain[-1].owner)
+    return chain
+
+
+def enclosing_loops(context: Context) -> list[Loop]:
+    """Innermost first."""
+    loops = []
+    loop = context.loop
+    while loop:
+        loops.append(loop)
+        loop = loop.parent
+    return loops
+
+
+def call_stack(site: Site) -> list[Site]:
+    """`site` and the calls that led to it, innermost first."""
+    sites = [site]
+    while caller := sites[-1].frame.caller:
+        sites.append(caller)
+    return sites

@@ -1,0 +1,1 @@
+"""Tables: what torch and its frameworks do. Nothing here imports them."""

@@ -1,0 +1,70 @@
+"""Checks one file's text with every rule."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from torchmemlint.catalogue import RULES
+from torchmemlint.findings import Finding
+from torchmemlint.flow.project import Files, ModuleMemo, Project
+from torchmemlint.rules import rule_module
+from torchmemlint.syntax.validity import check_syntax, on_deep_stack
+
+# Where these rules meet on one statement, the first of them wins.
+_PRECEDENCE = ("TML104", "TML103", "TML101", "TML102", "TML106", "TML205", "TML204")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    findings: tuple[Finding, ...]
+    # The other files whose content the findings depend on, and the paths whose existence they do.
+    read: frozenset[str]
+    probed: Mapping[str, bool]
+
+
+class Checker:
+    """Keep one for many files, as it remembers the modules that they import."""
+
+    def __init__(self, files: Files, max_layer_bytes: int = 4 * 2**30, gate: bool = True) -> None:
+        self._files = files
+        self._max_layer_bytes = max_layer_bytes
+        self._gate = gate
+        self._memo = ModuleMemo()
+
+    def check(self, path: str, text: str, parsed: bool = False) -> Outcome:
+        """Raises SourceError for text that cannot be checked. With `parsed`, its syntax is known to be good."""
+        return on_deep_stack(lambda: self._check(path, text, parsed))
+
+    def _check(self, path: str, text: str, parsed: bool) -> Outcome:
+        project = Project(self._files, self._memo, self._memo.get(path, text))
+        if not parsed:
+            check_syntax(text)
+        findings = self._findings(project) if project.reaches_torch() else []
+        findings.sort(key=lambda finding: (finding.span.line, finding.span.column, finding.code))
+        return Outcome(tuple(findings), project.read, project.probed)
+
+    def _findings(self, project: Project) -> list[Finding]:
+        from torchmemlint.flow.entries import follow_entries
+        from torchmemlint.flow.facts import Facts
+        from torchmemlint.rules.reports import Report
+
+        chosen: dict[object, Report] = {}
+        needed: set[object] = set()
+        for trace in follow_entries(project, self._max_layer_bytes, self._gate):
+            facts = Facts(trace, project.main, self._max_layer_bytes)
+            needed |= facts.statements_that_need_graphs()
+            for code in RULES:
+                for report in rule_module(code).check(facts):
+                    report.code = code
+                    key = report.site.statement if code in _PRECEDENCE else (code, report.node)
+                    rival = chosen.setdefault(key, report)
+                    if rival.code != code and _PRECEDENCE.index(code) < _PRECEDENCE.index(rival.code):
+                        chosen[key] = report
+                    elif rival.code == code and rival.fix and not (report.fix and report.fix.safe):
+                        # A fix is safe only if it is so for every way in which the statement is reached.
+                        rival.fix = replace(rival.fix, safe=False)
+        for report in chosen.values():
+            if report.code in _PRECEDENCE and report.site.statement in needed:
+                report.fix = None
+        return [report.finding() for report in chosen.values()]

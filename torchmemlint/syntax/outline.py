@@ -1,0 +1,158 @@
+"""Splits a file into logical lines and blocks, so that each block can be parsed when it is needed."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+from torchmemlint.findings import Span
+from torchmemlint.syntax.masking import mask
+
+if TYPE_CHECKING:
+    from torchmemlint.syntax import nodes
+
+WORD = re.compile(r"[^\W\d]\w*")
+_DEFINITION = re.compile(r"(?:async[\s\\]+)?(def|class)[\s\\]+([^\s(\[:\\]+)")
+_CLAUSE = re.compile(r"(?:elif|else|except|finally)\b")
+_IMPORT = re.compile(r"(?:import|from)\b")
+
+
+@dataclass(eq=False, slots=True)
+class Line:
+    """A logical line. `start` and `end` are offsets that leave out its indentation and line end."""
+
+    source: Source
+    index: int
+    start: int
+    end: int
+    indent: str
+
+    @property
+    def code(self) -> str:
+        return self.source.code[self.start : self.end]
+
+    @property
+    def text(self) -> str:
+        return self.source.text[self.start : self.end]
+
+
+class Source:
+    """The text of one file, and the same with strings and comments blanked."""
+
+    def __init__(self, path: str, text: str) -> None:
+        self.path = path
+        self.text = text
+        self.code = mask(text)
+        self.lines = self._logical_lines()
+        # Offsets of the nodes on a line, by their ordinals; filled only where a finding needs them.
+        self.offsets: dict[int, dict[int, tuple[int, int]]] = {}
+        self._blocks: dict[int, Block] = {}
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return self.blocks_between(0, len(self.lines))
+
+    def blocks_between(self, first: int, stop: int) -> list[Block]:
+        blocks = []
+        while first < stop:
+            blocks.append(self.block_at(first))
+            first = blocks[-1].stop
+        return blocks
+
+    def block_at(self, first: int) -> Block:
+        """The whole statement that starts on logical line `first`."""
+        if first not in self._blocks:
+            lines, code = self.lines, self.code
+            header = first
+            while header + 1 < len(lines) and code[lines[header].start] == "@":
+                header += 1
+            width, stop = len(lines[first].indent), header + 1
+            while stop < len(lines) and (
+                len(lines[stop].indent) > width
+                or (len(lines[stop].indent) == width and _CLAUSE.match(code, lines[stop].start))
+            ):
+                stop += 1
+            self._blocks[first] = Block(self, first, header, stop)
+        return self._blocks[first]
+
+    def span(self, start: int, end: int) -> Span:
+        return Span(*self.position(start), *self.position(end))
+
+    def position(self, offset: int) -> tuple[int, int]:
+        line = bisect_right(self._line_starts, offset)
+        return line, offset - self._line_starts[line - 1] + 1
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *(match.end() for match in re.finditer("\n", self.text))]
+
+    def _logical_lines(self) -> list[Line]:
+        lines: list[Line] = []
+        offset, depth, start, indent = 0, 0, -1, ""
+        for row in self.code.split("\n"):
+            end = offset + len(row)
+            if stripped := row.lstrip(" \t\f"):
+                if start < 0 and stripped != "\\":
+                    start = end - len(stripped)
+                    indent = row[: start - offset].rpartition("\f")[2]
+                count = stripped.count
+                depth += count("(") + count("[") + count("{") - count(")") - count("]") - count("}")
+            if start >= 0 and depth <= 0 and not row.endswith("\\"):
+                lines.append(Line(self, len(lines), start, end, indent))
+                start, depth = -1, 0
+            offset = end + 1
+        if start >= 0:
+            lines.append(Line(self, len(lines), start, len(self.code), indent))
+        return lines
+
+
+class Block:
+    """A statement with all its clauses and decorators: logical lines `first` up to `stop`."""
+
+    def __init__(self, source: Source, first: int, header: int, stop: int) -> None:
+        self.source = source
+        self.first = first
+        self.header = source.lines[header]
+        self.stop = stop
+        self.name = ""
+        self.kind: Literal["def", "class", "import", "other"] = "other"
+        if definition := _DEFINITION.match(source.code, self.header.start):
+            self.kind = "def" if definition[1] == "def" else "class"
+            self.name = definition[2]
+        elif _IMPORT.match(source.code, self.header.start):
+            self.kind = "import"
+
+    @property
+    def code(self) -> str:
+        return self.source.code[self.source.lines[self.first].start : self.source.lines[self.stop - 1].end]
+
+    @property
+    def decorator_code(self) -> str:
+        return self.source.code[self.source.lines[self.first].start : self.header.start]
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(WORD.findall(self.code))
+
+    @cached_property
+    def children(self) -> list[Block]:
+        """The statements in the body of a class or function."""
+        return self.source.blocks_between(self.header.index + 1, self.stop)
+
+    @cached_property
+    def methods(self) -> dict[str, Block]:
+        found: dict[str, Block] = {}
+        for child in self.children:
+            if child.kind == "def" and not re.search(r"\.(setter|deleter)\b", child.decorator_code):
+                found[child.name] = child
+        return found
+
+    @cached_property
+    def statements(self) -> list[nodes.Stmt]:
+        """The block, lowered. A class comes without its body, which `children` holds."""
+        from torchmemlint.syntax.parsing import lower_block
+
+        return lower_block(self)
