@@ -53,7 +53,7 @@ class Plugin:
         from torchmemlint.source.discovery import is_excluded
         from torchmemlint.source.script import Script
 
-        linter = Plugin._linter = Plugin._linter or Linter(SettingsFinder(isolated=self._options.isolated))
+        linter = Plugin._linter = Plugin._linter or Linter(SettingsFinder())
         path = os.path.abspath(self._filename)
         if is_excluded(path, linter.finder):
             return []

@@ -1,0 +1,136 @@
+import ast
+import json
+
+import pytest
+from tooling.programs import LEAKY_NOTEBOOK, LOOP, SETUP, notebook
+
+from torchmemlint.findings import Edit, Span
+from torchmemlint.source.cells import Cells
+from torchmemlint.source.magics import plain_python
+from torchmemlint.source.notebook import Notebook
+
+FIXED_LOOP = LOOP.replace("+= loss", "+= loss.detach()")
+
+
+@pytest.mark.parametrize(
+    ("cell", "python"),
+    [
+        ("%matplotlib inline\n!pip install 'a\nx = 1", "pass\npass\nx = 1"),
+        ("if x:\n    !echo (\n    y = 1", "if x:\n    pass\n    y = 1"),
+        ("!wget a \\\n  b\nx", "pass\n\nx"),
+        ("files = !ls\na, b = %sx pwd", "files = get_ipython()\na, b = get_ipython()"),
+        ("torch.cat?\n??torch.cat", "pass\npass"),
+        ("pip install torch\ncd ../data\nls -la data", "pass\npass\npass"),
+        ("%time loss.backward()", "pass; loss.backward()"),
+        ("%timeit -n 3 f()", "pass"),
+        ("%%time\nx = 1", "\nx = 1"),
+        ("#@title Train\n%%capture out\n%%time\nx = 1", "#@title Train\n\n\nx = 1"),
+        ("%%bash\nls $HOME\nexit 1", "\n\n"),
+        ("%%writefile a.py\nx = 1", "\n"),
+    ],
+)
+def test_ipython_syntax_becomes_python_on_the_same_lines(cell, python):
+    assert "\n".join(plain_python(cell)) == python
+    ast.parse(python)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "x = (a\n  % b\n  != c)",
+        "x = a \\\n  % b",
+        's = """\n%not magic\n!nor this\n"""',
+        "x = 'a=!b'  # why?",
+        "f(a, b='x=%d' % c)",
+        "env = make(\n  1)\nrun (\n 2)\ntime += 1\nconfig . x = [\n]",
+    ],
+)
+def test_python_that_looks_like_magic_is_kept(cell):
+    assert "\n".join(plain_python(cell)) == cell
+
+
+def test_cells_are_analysed_together_and_placed_by_cell(project):
+    project.write("a.ipynb", notebook("md:Notes", "!nvidia-smi\n" + SETUP, "", "%%time\n" + LOOP))
+    finding = project.check("--output-format", "json").json["findings"][0]
+    assert (finding["cell"], finding["line"], finding["column"]) == (4, 8, 5)
+    assert {step["cell"] for step in finding["trail"]} == {4}
+    out = project.check().out
+    assert out.startswith("a.ipynb:cell 4:8:5: TML101")
+    assert "8 |     total += loss\n" in out
+
+
+def test_an_indented_cell_keeps_its_columns(project):
+    project.write("a.ipynb", notebook(SETUP, "".join("  " + line for line in LOOP.splitlines(True))))
+    assert project.findings() == ["a.ipynb:cell 2:7:7 TML101"]
+
+
+def as_one_string(text):
+    content = json.loads(text)
+    for cell in content["cells"]:
+        cell["source"] = "".join(cell["source"])
+    return json.dumps(content)
+
+
+SAVED = {
+    "jupyter": lambda *cells: notebook(*cells),
+    "colab": lambda *cells: notebook(*cells, indent=2).rstrip(),
+    "windows": lambda *cells: "\ufeff" + notebook(*cells).replace("\n", "\r\n"),
+    "crlf in cells": lambda *cells: notebook(*(cell.rstrip().replace("\n", "\r\n") for cell in cells)),
+    "escaped": lambda *cells: notebook(*cells, ensure_ascii=True, indent="\t").replace("'/'", "'\\/'"),
+    "minified": lambda *cells: notebook(*cells, indent=None, separators=(",", ":")),
+    "one string": lambda *cells: as_one_string(notebook(*cells)),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_fix_changes_nothing_else_in_the_json(project, form):
+    def saved(loop):
+        return SAVED[form]("md:total += loss", SETUP, "%%time\n# é 😀 '/'\n" + loop)
+
+    project.write("a.ipynb", saved(LOOP))
+    assert project.findings() == ["a.ipynb:cell 3:9:5 TML101"]
+    assert project.check("--fix").status == 0
+    assert project.read("a.ipynb") == saved(FIXED_LOOP)
+
+
+def test_text_added_after_a_cell_stays_in_that_cell():
+    document = Notebook(notebook("for x in y:\n    f(x)", "z"))
+    after_the_loop = document.locate_edit(Edit(Span(3, 1, 3, 1), "", "    g(x)\n"))
+    before_z = document.locate_edit(Edit(Span(4, 1, 4, 1), "", "w\n"))
+    edited = document.edited([after_the_loop, before_z])
+    assert edited.to_bytes().decode() == notebook("for x in y:\n    f(x)\n    g(x)", "w\nz")
+
+
+@pytest.mark.parametrize("span", [Span(1, 1, 1, 1), Span(2, 1, 3, 5), Span(4, 1, 6, 1)])
+def test_no_edit_touches_a_magic_or_crosses_cells(span):
+    assert Cells({1: "%%time\na\n!ls\nb", 2: "c"}).locate_edit(Edit(span, "", "x")) is None
+
+
+def test_other_languages_and_empty_notebooks_are_passed_over(project):
+    project.write("r.ipynb", notebook("library(torch)\nx <- function(a) { a }").replace('"python"', '"R"'))
+    project.write("new.ipynb", "")
+    content = json.loads(notebook(SETUP, "SELECT * FROM torch", LOOP))
+    content["cells"][1]["metadata"] = {"vscode": {"languageId": "sql"}}
+    project.write("sql.ipynb", json.dumps(content))
+    assert project.findings() == ["sql.ipynb:cell 3:7:5 TML101"]
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (LEAKY_NOTEBOOK[:200], "not a notebook: invalid JSON"),
+        ("[" * 200_000, "not a notebook: "),
+        ("[]", 'it has no list of "cells"'),
+        ('{"worksheets": []}', "notebook format 3"),
+        ('{"cells": [1]}', 'cell 1 has no "cell_type"'),
+        ('{"cells": [{"cell_type": "code", "source": [1]}]}', 'the "source" of cell 1'),
+        (LEAKY_NOTEBOOK.encode("utf-16"), "save it as UTF-8"),
+        (notebook(SETUP, "md:", LOOP + "x = = 1"), "a.ipynb:cell 3:9:"),
+    ],
+    ids=lambda value: repr(value)[-25:],
+)
+def test_a_bad_notebook_names_the_cause(project, content, complaint):
+    project.write("a.ipynb", content)
+    result = project.check()
+    assert result.status == 2
+    assert complaint in result.err

@@ -1,0 +1,218 @@
+"""The language server, through a real client over standard input and output."""
+
+import asyncio
+import sys
+from collections import defaultdict
+
+import pytest
+import pytest_asyncio
+from lsprotocol import types
+from pytest_lsp import ClientServerConfig, client_capabilities
+from tooling.programs import (
+    BROKEN,
+    CUTTING_HELPER,
+    FIXED,
+    IMPORTER,
+    LEAKY,
+    LIVE_HELPER,
+    LOOP,
+    SETUP,
+    TOO_DEEP,
+)
+
+pytestmark = pytest.mark.asyncio
+
+
+def at(line, character, end_line=None, end_character=None):
+    end = (line, character) if end_line is None else (end_line, end_character)
+    return types.Range(types.Position(line, character), types.Position(*end))
+
+
+def applied(text, edits):
+    """For text that is ASCII on the edited lines."""
+    lines = text.split("\n")
+
+    def offset(position):
+        return sum(len(line) + 1 for line in lines[: position.line]) + position.character
+
+    for edit in sorted(edits, key=lambda edit: offset(edit.range.start), reverse=True):
+        text = text[: offset(edit.range.start)] + edit.new_text + text[offset(edit.range.end) :]
+    return text
+
+
+class Published(dict):
+    """Queues each publication, so that none is missed between two waits."""
+
+    def __init__(self):
+        self.queues = defaultdict(asyncio.Queue)
+
+    def __setitem__(self, uri, diagnostics):
+        self.queues[uri].put_nowait(list(diagnostics))
+
+
+class Editor:
+    def __init__(self, client, root):
+        self.client = client
+        self.root = root
+        client.diagnostics = Published()
+
+    def uri(self, name):
+        return name if ":" in name else (self.root / name).as_uri()
+
+    async def published(self, name):
+        return await asyncio.wait_for(self.client.diagnostics.queues[self.uri(name)].get(), 120)
+
+    async def open(self, name, text):
+        item = types.TextDocumentItem(self.uri(name), "python", 1, text)
+        self.client.text_document_did_open(types.DidOpenTextDocumentParams(item))
+        return await self.published(name)
+
+    def change(self, name, text, where=None):
+        change = (
+            types.TextDocumentContentChangePartial(where, text)
+            if where
+            else types.TextDocumentContentChangeWholeDocument(text)
+        )
+        document = types.VersionedTextDocumentIdentifier(2, self.uri(name))
+        self.client.text_document_did_change(types.DidChangeTextDocumentParams(document, [change]))
+
+    def close(self, name):
+        document = types.TextDocumentIdentifier(self.uri(name))
+        self.client.text_document_did_close(types.DidCloseTextDocumentParams(document))
+
+    def changed_on_disk(self, name):
+        event = types.FileEvent(self.uri(name), types.FileChangeType.Changed)
+        self.client.workspace_did_change_watched_files(types.DidChangeWatchedFilesParams([event]))
+
+    async def actions(self, name, where, only=None):
+        document = types.TextDocumentIdentifier(self.uri(name))
+        params = types.CodeActionParams(document, where, types.CodeActionContext([], only))
+        return list(await self.client.text_document_code_action_async(params))
+
+
+@pytest_asyncio.fixture
+async def editor(project, request):
+    client = await ClientServerConfig([sys.executable, "-m", "torchmemlint", "server"]).start()
+    client.registrations = []
+    client.feature(types.CLIENT_REGISTER_CAPABILITY)(
+        lambda params: client.registrations.extend(params.registrations)
+    )
+    capabilities = client_capabilities("visual-studio-code")
+    capabilities.general.position_encodings = [getattr(request, "param", "utf-16")]
+    await client.initialize_session(types.InitializeParams(capabilities, root_uri=project.root.as_uri()))
+    yield Editor(client, project.root)
+    await client.shutdown_session()
+    await client.stop()
+    assert client.messages == []
+
+
+async def test_diagnostics_follow_the_typing(editor):
+    # pygls alone would count the form feed as a line end.
+    [diagnostic] = await editor.open("train.py", "# a\fb\n" + LEAKY)
+    assert (diagnostic.code, diagnostic.source, diagnostic.range) == (
+        "TML101",
+        "torchmemlint",
+        at(13, 4, 13, 17),
+    )
+    assert diagnostic.severity == types.DiagnosticSeverity.Warning
+    assert 9 in [step.location.range.start.line for step in diagnostic.related_information]
+    editor.change("train.py", ".item()", at(13, 17))
+    assert await editor.published("train.py") == []
+    editor.change("train.py", "", at(13, 17, 13, 24))
+    assert await editor.published("train.py") == [diagnostic]
+    editor.close("train.py")
+    assert await editor.published("train.py") == []
+    assert len(await editor.open("untitled:Untitled-1", LEAKY)) == 1
+
+
+@pytest.mark.parametrize(
+    ("editor", "start"), [("utf-16", 11), ("utf-8", 14), ("utf-32", 10)], indirect=["editor"]
+)
+async def test_columns_are_in_the_clients_units(editor, start):
+    [diagnostic] = await editor.open("train.py", LEAKY.replace("    total +=", "    '😀é'; total +="))
+    assert diagnostic.range == at(12, start, 12, start + 13)
+    editor.change("train.py", "float(loss)", at(12, start + 9, 12, start + 13))
+    assert await editor.published("train.py") == []
+
+
+async def test_quick_fix_ignore_and_fix_all(editor):
+    await editor.open("train.py", FIXED)
+    # The request comes before the server has published anything for this text.
+    editor.change("train.py", LEAKY)
+    fix, ignore = await editor.actions("train.py", at(12, 6))
+    [change] = fix.edit.document_changes
+    assert (applied(LEAKY, change.edits), change.text_document.version, fix.is_preferred) == (FIXED, 2, True)
+    assert ignore.title == "TML101: ignore this line"
+    ignored = applied(LEAKY, ignore.edit.document_changes[0].edits)
+    assert ignored == LEAKY.replace("+= loss", "+= loss  # torchmemlint: ignore[TML101]")
+    assert await editor.actions("train.py", at(0, 0)) == []
+    [everything] = await editor.actions("train.py", at(0, 0), only=["source.fixAll"])
+    assert applied(LEAKY, everything.edit.document_changes[0].edits) == FIXED
+    assert await editor.open("ignored.py", ignored) == []
+
+
+async def test_a_helper_refreshes_its_importers(editor, project):
+    project.write("helper.py", LIVE_HELPER)
+    [diagnostic] = await editor.open("train.py", IMPORTER)
+    await editor.open("helper.py", CUTTING_HELPER)
+    assert await editor.published("train.py") == []
+    editor.close("helper.py")
+    assert await editor.published("train.py") == [diagnostic]
+    project.write("helper.py", CUTTING_HELPER)
+    editor.changed_on_disk("helper.py")
+    assert await editor.published("train.py") == []
+    assert [each.method for each in editor.client.registrations] == [types.WORKSPACE_DID_CHANGE_WATCHED_FILES]
+
+
+async def test_settings_apply_and_their_faults_show(editor, project):
+    project.configure('exclude = ["train.py"]')
+    assert await editor.open("train.py", LEAKY) == []
+    project.configure("selct = []")
+    editor.changed_on_disk("pyproject.toml")
+    [diagnostic] = await editor.published("train.py")
+    assert "did you mean `select`?" in diagnostic.message
+
+
+async def test_bad_text_is_refused_and_the_server_goes_on(editor):
+    [syntax] = await editor.open("broken.py", BROKEN)
+    assert (syntax.code, syntax.range.start.line) == ("TML000", 1)
+    [depth] = await editor.open("deep.py", TOO_DEEP)
+    assert depth.code == "TML000"
+    assert "internal error" not in depth.message
+    assert [each.code for each in await editor.open("train.py", LEAKY)] == ["TML101"]
+
+
+async def test_notebooks(editor):
+    def cell(name):
+        return types.NotebookCell(types.NotebookCellKind.Code, f"cell:{name}")
+
+    def item(name, text):
+        return types.TextDocumentItem(f"cell:{name}", "python", 1, text)
+
+    def change(**parts):
+        event = types.NotebookDocumentChangeEvent(cells=types.NotebookDocumentCellChanges(**parts))
+        document = types.VersionedNotebookDocumentIdentifier(2, notebook.uri)
+        editor.client.notebook_document_did_change(types.DidChangeNotebookDocumentParams(document, event))
+
+    loop = "%%time\n" + LOOP
+    notebook = types.NotebookDocument(
+        editor.uri("a.ipynb"), "jupyter-notebook", 1, [cell("setup"), cell("loop")]
+    )
+    items = [item("setup", "!pip install torch\n" + SETUP), item("loop", loop)]
+    editor.client.notebook_document_did_open(types.DidOpenNotebookDocumentParams(notebook, items))
+    assert await editor.published("cell:setup") == []
+    [diagnostic] = await editor.published("cell:loop")
+    assert diagnostic.range == at(7, 4, 7, 17)
+
+    array = types.NotebookCellArrayChange(1, 0, [cell("new")])
+    change(structure=types.NotebookDocumentCellChangeStructure(array, [item("new", "epochs = 3")]))
+    assert await editor.published("cell:loop") == [diagnostic]
+    fix, _ = await editor.actions("cell:loop", diagnostic.range)
+    [edit] = fix.edit.document_changes
+    assert edit.text_document.uri == "cell:loop"
+    assert applied(loop, edit.edits) == loop.replace("+= loss", "+= loss.detach()")
+
+    typed = [types.TextDocumentContentChangePartial(at(7, 17), ".item()")]
+    document = types.VersionedTextDocumentIdentifier(2, "cell:loop")
+    change(text_content=[types.NotebookDocumentCellContentChanges(document, typed)])
+    assert await editor.published("cell:loop") == []
