@@ -22,7 +22,8 @@ FIXED_LOOP = LOOP.replace("+= loss", "+= loss.detach()")
         ("torch.cat?\n??torch.cat", "pass\npass"),
         ("pip install torch\ncd ../data\nls -la data", "pass\npass\npass"),
         ("%time loss.backward()", "pass; loss.backward()"),
-        ("%timeit -n 3 f()", "pass"),
+        ("%timeit -n 3 f(a, b)", "pass;        f(a, b)"),
+        ("%time for x in y: f(x)", "pass"),
         ("%%time\nx = 1", "\nx = 1"),
         ("#@title Train\n%%capture out\n%%time\nx = 1", "#@title Train\n\n\nx = 1"),
         ("%%bash\nls $HOME\nexit 1", "\n\n"),
@@ -91,6 +92,13 @@ def test_a_fix_changes_nothing_else_in_the_json(project, form):
     assert project.findings() == ["a.ipynb:cell 3:9:5 TML101"]
     assert project.check("--fix").status == 0
     assert project.read("a.ipynb") == saved(FIXED_LOOP)
+
+
+def test_no_fix_is_safe_when_a_magic_hides_a_backward_pass(project):
+    text = notebook(SETUP, LOOP, "%%custom\ntotal.backward()")
+    project.write("a.ipynb", text)
+    assert "unsafe fix:" in project.check("--fix").out
+    assert project.read("a.ipynb") == text
 
 
 def test_text_added_after_a_cell_stays_in_that_cell():

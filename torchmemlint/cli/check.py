@@ -12,6 +12,7 @@ from importlib import import_module
 from torchmemlint.cli.check_options import parse_options, settings_finder
 from torchmemlint.cli.streams import USAGE_ERROR, complain, emit
 from torchmemlint.engine import baseline, cache
+from torchmemlint.engine.analyser import collect_garbage_rarely
 from torchmemlint.engine.linter import Linter
 from torchmemlint.engine.run import Change, Outcome, Run
 from torchmemlint.report import statistics, summary
@@ -26,6 +27,7 @@ from torchmemlint.source.disk import relative_path
 
 def main(argv: list[str]) -> int:
     options = parse_options(argv)
+    collect_garbage_rarely()
     linter = Linter(settings_finder(options), use_baselines=options.write_baseline is None)
     piped = sys.stdin.buffer.read() if options.stdin else None
     paths = _paths(options, linter, piped)

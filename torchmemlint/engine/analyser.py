@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -71,6 +72,11 @@ class Analyser:
         return self._checkers[max_layer_bytes]
 
 
+def collect_garbage_rarely() -> None:
+    """Only for our own processes. The collector would keep scanning syntax trees, and free nothing."""
+    gc.set_threshold(50_000)
+
+
 def internal_error(error: BaseException) -> str:
     """One line that says what failed and where."""
     import traceback
@@ -100,5 +106,6 @@ def _located(finding: Finding, document: Document) -> Finding:
         subject = replace(subject, step=document.locate(subject.step))
     if fix:
         edits = tuple(located for edit in fix.edits if (located := document.locate_edit(edit)))
-        fix = replace(fix, edits=edits) if len(edits) == len(fix.edits) else None
+        safe = fix.safe and not document.hides_backward
+        fix = replace(fix, edits=edits, safe=safe) if len(edits) == len(fix.edits) else None
     return replace(finding, span=document.locate(finding.span), trail=trail, subject=subject, fix=fix)

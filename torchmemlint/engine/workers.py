@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 
-from torchmemlint.engine.analyser import REPORT_IT, Analyser
+from torchmemlint.engine.analyser import REPORT_IT, Analyser, collect_garbage_rarely
 from torchmemlint.engine.cache import Cache
 from torchmemlint.engine.results import Analysis, FileError
 from torchmemlint.source.files import ProjectFiles
@@ -100,6 +100,7 @@ def _serve(connection: Connection, cache: Cache | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
     assert parent
+    collect_garbage_rarely()
     analyser = Analyser(ProjectFiles())
     with contextlib.suppress(EOFError, OSError):
         # A forked worker holds both ends of its pipe, so the parent's death does not close it.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from torchmemlint.source.document import Document
 from torchmemlint.source.magics import plain_python
 from torchmemlint.source.script import python_text
 from torchmemlint.source.splicing import splice, with_newlines, within_last_line
+
+_BACKWARD = re.compile(r"\b(?:backward|grad)\s*\(")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,11 @@ class Cells(Document):
         self._starts = [cell.start for cell in self._cells]
         self._by_number = {cell.number: cell for cell in self._cells}
         self.text = "".join(line + "\n" for line in lines)
+        self.hides_backward = any(
+            written != plain and _BACKWARD.search(written) and not _BACKWARD.search(plain)
+            for cell in self._cells
+            for written, plain in zip(cell.written, cell.plain, strict=True)
+        )
 
     def locate(self, span: Span) -> Span:
         if not self._cells:

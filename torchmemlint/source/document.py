@@ -15,6 +15,8 @@ class Document(ABC):
     text: str
     # The user's text with its own line ends, by cell. A script has the one key None.
     sources: Mapping[int | None, str]
+    # Whether the user's text may start a backward pass that `text` does not show.
+    hides_backward = False
 
     @abstractmethod
     def locate(self, span: Span) -> Span:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import warnings
+from itertools import islice
 
 from torchmemlint.source.lexing import logical_line_at
 
@@ -19,7 +20,8 @@ _AUTOMAGIC = re.compile(
 )
 _ESCAPED = re.compile(r"[%!?/,;]|[\w.*\[\]]+\?{1,2}\s*$")
 _ASSIGNED = re.compile(r"([\w.,*()\[\]'\" \t]+=)[ \t]*(?:!|%[A-Za-z])")
-_TIMED = re.compile(r"(%time(?:it)? +)(.+)")
+# A magic that runs the rest of its line, with its options and their values.
+_RUNNER = re.compile(r"%(?:time|timeit|prun|lprun|mprun|memit|debug)(?:\s+-\S+(?:\s+[^\s-]\S*)?)*")
 
 
 def plain_python(source: str) -> list[str]:
@@ -52,10 +54,11 @@ def _replacement(line: str) -> str | None:
     code = line.lstrip()
     indent = line[: len(line) - len(code)]
     # Hiding `%time loss.backward()` would make the graph look unused.
-    if timed := _TIMED.match(code):
-        statement = "pass;".ljust(len(timed[1])) + timed[2]
-        if _is_python(statement):
-            return indent + statement
+    if _RUNNER.match(code):
+        for gap in islice(re.finditer(r"\s+(?=[^\s-])", code), 10):
+            statement = "pass;".ljust(gap.end()) + code[gap.end() :]
+            if _RUNNER.fullmatch(code, 0, gap.start()) and _is_python(statement):
+                return indent + statement
     if _ESCAPED.match(code):
         return indent + "pass"
     if (assigned := _ASSIGNED.match(code)) and _is_python(assigned[1] + "0"):
