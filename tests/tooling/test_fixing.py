@@ -5,7 +5,6 @@ import subprocess
 import pytest
 from tooling.programs import FIXED, IMPORTER, LEAKY, LEAKY_NOTEBOOK, LIVE_HELPER
 
-from torchmemlint.engine import run
 from torchmemlint.engine.analyser import Analyser
 from torchmemlint.engine.results import Analysis, FileError
 from torchmemlint.findings import Edit, Finding, Fix, Span
@@ -35,14 +34,7 @@ def test_a_read_only_file_is_left_alone(project):
 
 def test_a_file_saved_meanwhile_is_left_alone(project, monkeypatch):
     project.write("train.py", LEAKY)
-    fixed_document = run.fixed_document
-
-    def fix_while_the_user_saves(*arguments):
-        fixed = fixed_document(*arguments)
-        project.write("train.py", LEAKY + "# new\n")
-        return fixed
-
-    monkeypatch.setattr(run, "fixed_document", fix_while_the_user_saves)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: project.write("train.py", LEAKY + "# new\n"))
     result = project.check("--fix")
     assert result.status == 2
     assert "the file changed while it was being checked" in result.err

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+from collections.abc import Iterator
 
 from torchmemlint.findings import SourceError
 
@@ -33,6 +34,12 @@ def read_bytes(path: str) -> bytes:
 
 def write_atomically(path: str, data: bytes, like: os.stat_result | None = None) -> None:
     """Put `data` at `path` in one step, durably and with the mode and owner of `like` if that is given."""
+    with _staged(path, data, like) as temporary:
+        os.replace(temporary, path)
+
+
+@contextlib.contextmanager
+def _staged(path: str, data: bytes, like: os.stat_result | None) -> Iterator[str]:
     temporary = os.path.join(os.path.dirname(path), f".torchmemlint-{os.urandom(8).hex()}.tmp")
     try:
         with open(temporary, "xb") as file:
@@ -45,7 +52,7 @@ def write_atomically(path: str, data: bytes, like: os.stat_result | None = None)
             if like is not None:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(temporary, path)
+        yield temporary
     finally:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
@@ -59,9 +66,11 @@ def replace_unchanged(path: str, before: bytes, after: bytes) -> None:
         # A rename would get past the file's own write protection.
         if not status.st_mode & 0o222 or not os.access(target, os.W_OK):
             raise SourceError("the file is read-only")
-        if read_bytes(target) != before:
-            raise SourceError("the file changed while it was being checked")
-        write_atomically(target, after, like=status)
+        # Compare last, as writing takes long enough for an editor to save.
+        with _staged(target, after, like=status) as temporary:
+            if read_bytes(target) != before:
+                raise SourceError("the file changed while it was being checked")
+            os.replace(temporary, target)
     except OSError as error:
         raise SourceError(f"the file cannot be written: {error.strerror}") from None
 
