@@ -22,7 +22,7 @@ from torchmemlint.syntax.outline import Block
 def follow_entries(project: Project, max_layer_bytes: int, use_gate: bool) -> Iterator[Trace]:
     module = project.main
     gate = Gate(module, max_layer_bytes)
-    worthwhile = gate.worthwhile()
+    worthwhile = gate.worthwhile
     owners = {block: owner for owner, block in module.routines}
     entered: dict[Block, bool] = {}
     if not use_gate or any(block in worthwhile for block in module.script):
@@ -30,7 +30,7 @@ def follow_entries(project: Project, max_layer_bytes: int, use_gate: bool) -> It
         _follow_script(m)
         yield _finish(m, entered)
     for block in gate.callers_first():
-        if (use_gate and block not in worthwhile) or _is_covered(block, entered):
+        if (use_gate and block not in worthwhile) or _is_covered(block, entered) or gate.is_repetitive(block):
             continue
         m = Interpreter(project)
         owner = owners[block]
@@ -43,10 +43,10 @@ def follow_entries(project: Project, max_layer_bytes: int, use_gate: bool) -> It
 
 def _is_covered(block: Block, entered: dict[Block, bool]) -> bool:
     """A step needs to have been seen in a loop: one call of it shows nothing of what repeating it does."""
-    is_step = block.name == "forward" or block.name in frameworks.STEP_NAMES or "backward" in block.words
-    return block in entered and (
-        entered[block] or not is_step or bool(block.words & {"for", "while"}) and block.name != "forward"
-    )
+    if block not in entered or block.name == "__init__":
+        return False
+    trains_once = "backward" in block.words and not block.words & {"for", "while"}
+    return entered[block] or not (trains_once or block.name == "forward" or block.name in frameworks.STEP_NAMES)
 
 
 def _follow_script(m: Machine) -> None:

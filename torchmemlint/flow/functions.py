@@ -7,7 +7,7 @@ from torchmemlint.flow.grad_mode import decorated_grad, grad_switch
 from torchmemlint.flow.joins import either, merge
 from torchmemlint.flow.machine import Arguments, Exits, Machine
 from torchmemlint.flow.opaque import unseen_call
-from torchmemlint.flow.values import UNSET, Frame, Kind, Value
+from torchmemlint.flow.values import UNSET, enclosing_loops, Frame, Kind, Value
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 from torchmemlint.syntax import nodes as n
 
@@ -62,7 +62,8 @@ def follow(
     frame.in_forward = is_forward or m.frame.in_forward
     frame.receiver = function.bound[0].identity if function.bound and function.cls else None
     if block and scope.module is m.project.main and not m.is_earlier:
-        m.entered[block] = m.entered.get(block, False) or m.context.loop is not None
+        in_step = any(loop.over != "calls" or loop.hook for loop in enclosing_loops(m.context))
+        m.entered[block] = m.entered.get(block, False) or in_step
     grad = function.grad if function.grad is not UNSET else decorated_grad(m, code, scope)
     context = m.context._replace(frame=frame)
     with m.within(context if grad is UNSET else context._replace(grad=grad)):

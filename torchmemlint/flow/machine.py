@@ -80,6 +80,8 @@ class Machine(ABC):
         # Functions of the checked file that were followed, and whether inside a loop.
         self.entered: dict[Block, bool] = {}
         self.closures: list[Value] = []
+        # Submodules whose constructors are followed only if they are used, with their arguments.
+        self.unbuilt: dict[Value, Arguments] = {}
         self.engines: list[Value] = []
         # Names whose binding has been looked for, which also ends import cycles.
         self.unresolved: set[tuple[object, str]] = set()
@@ -92,6 +94,7 @@ class Machine(ABC):
         # `self.training`, where it is not known.
         self.training = self.constant()
         self._bits = 0
+        self._earlier_time = 0
 
     @abstractmethod
     def evaluate(self, expr: n.Expr) -> Value: ...
@@ -125,7 +128,7 @@ class Machine(ABC):
 
     def tick(self) -> int:
         if self.is_earlier:
-            return 0
+            return self._earlier_time
         self.clock += 1
         return self.clock
 
@@ -140,14 +143,16 @@ class Machine(ABC):
         self.context, self.statement, self.node = before
 
     @contextmanager
-    def earlier(self, frame: Frame) -> Iterator[None]:
-        """Follow code that ran before the entry point did, such as a constructor. It leaves no events."""
+    def earlier(self, frame: Frame, time: int = 0) -> Iterator[None]:
+        """Follow code that ran at another `time`, by default before the entry point. It leaves no events."""
+        outer_time, self._earlier_time = self._earlier_time, time
         before = self.is_earlier, self.trace, self.journal, self.reachable, self.stack
         self.is_earlier, self.journal, self.reachable = True, [], True
         self.trace = Trace(self.trace.values)
         with self.within(Context(frame)):
             yield
         self.is_earlier, self.trace, self.journal, self.reachable, self.stack = before
+        self._earlier_time = outer_time
 
     def make(
         self, kind: Kind, op: Op = Op.INPUT, parents: Sequence[Value] = (), link: Link = Link.GRAPH

@@ -10,7 +10,8 @@ from torchmemlint.flow.values import CONTAINERS, Cell, Kind, Link, Op, Value, al
 from torchmemlint.knowledge import layers
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 
-# How many modules deep a `forward` in another file is followed.
+# How many modules deep `forward` is followed, in the checked file and in others.
+_MAX_FORWARDS = 3
 _MAX_FOREIGN_FORWARDS = 2
 
 
@@ -57,6 +58,13 @@ def adopt(holder: Value, value: Value) -> None:
             holder.is_partly_frozen |= bool(part.frozen_at) or part.is_partly_frozen
 
 
+def finish_building(m: Machine, module: Value) -> None:
+    arguments = m.unbuilt.pop(module, None)
+    if arguments and module.cls and (constructor := classes.find_method(m, module.cls, "__init__")):
+        with m.earlier(module.site.frame, module.born):
+            functions.follow(m, classes.bind(constructor, module), arguments)
+
+
 def parts_of(module: Value, limit: int = 400) -> list[Value]:
     """The module and all that it is known to hold."""
     found = {module.identity: None}
@@ -87,7 +95,7 @@ def may_have_weights(module: Value) -> bool:
             part.is_leaf
             or part.has_weights
             or part.op is Op.CALL
-            or (part.kind is Kind.MODULE and not part.label)
+            or (part.kind is Kind.MODULE and (not part.label or (part.cls and not part.fields)))
             for part in parts
         )
     )
@@ -127,13 +135,13 @@ def call_module(m: Machine, callee: Value, arguments: Arguments) -> Value:
 
 
 def _is_worth_following(m: Machine, forward: Value) -> bool:
-    if forward.scope and forward.scope.module is not m.project.main:
-        if sum(function.name == "forward" for function in m.stack) >= _MAX_FOREIGN_FORWARDS:
-            return False
-    return functions.can_follow(m, forward)
+    is_own = forward.scope is not None and forward.scope.module is m.project.main
+    depth = sum(function.name == "forward" for function in m.stack)
+    return depth < (_MAX_FORWARDS if is_own else _MAX_FOREIGN_FORWARDS) and functions.can_follow(m, forward)
 
 
 def _follow_forward(m: Machine, module: Value, forward: Value, arguments: Arguments) -> Value:
+    finish_building(m, module)
     start, veils = m.clock, m.veils
     result = functions.follow(m, forward, arguments, is_forward=True)
     main = result

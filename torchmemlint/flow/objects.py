@@ -13,8 +13,8 @@ from torchmemlint.knowledge import tensor_ops
 from torchmemlint.knowledge.tensor_ops import Effect
 from torchmemlint.syntax import nodes as n
 
-# How many constructors of other files may be followed one inside another.
-_MAX_FOREIGN_CONSTRUCTORS = 3
+_LARGE_SIZE = 8192
+_SIDE_EFFECTS = frozenset({"requires_grad", "requires_grad_", "freeze", "register_forward_hook"})
 
 
 def instantiate(m: Machine, cls: Value, arguments: Arguments, instance: Value | None = None) -> Value:
@@ -29,14 +29,20 @@ def instantiate(m: Machine, cls: Value, arguments: Arguments, instance: Value | 
         instance.over = "batches"
     if constructor is None:
         return record(m, classes.field_names(cls), arguments, instance)
-    is_foreign = constructor.scope is not None and constructor.scope.module is not m.project.main
-    if is_foreign and sum(function.name == "__init__" for function in m.stack) >= _MAX_FOREIGN_CONSTRUCTORS:
-        instance.is_partly_frozen = any(
-            "requires_grad" in block.code for block in classes.class_blocks(m, cls)
-        )
+    if instance.kind is Kind.MODULE and _can_wait(m, cls, arguments):
+        m.unbuilt[instance] = arguments
     else:
         functions.follow(m, classes.bind(constructor, instance), arguments)
     return m.watch("build", instance, arguments) if instance.kind is Kind.MODULE else instance
+
+
+def _can_wait(m: Machine, cls: Value, arguments: Arguments) -> bool:
+    """A submodule need not be built yet, unless that may freeze, hook or oversize something."""
+    if not any(function.name == "__init__" for function in m.stack):
+        return False
+    if any(type(value.const) is int and value.const > _LARGE_SIZE for value in arguments.all()):
+        return False
+    return not any(block.words & _SIDE_EFFECTS for block in classes.class_blocks(m, cls))
 
 
 def arbitrary_instance(m: Machine, cls: Value, instance: Value | None = None) -> Value:
@@ -80,6 +86,7 @@ def resolved(m: Machine, value: Value) -> Value:
     holder = value.identity
     if holder.declared and holder.kind is Kind.UNKNOWN:
         arbitrary_instance(m, holder.declared, holder)
+    modules.finish_building(m, holder)
     return holder
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum, auto
 
 from torchmemlint.flow.trace import Trace
-from torchmemlint.flow.values import Context, Loop, enclosing_loops
+from torchmemlint.flow.values import Context, Kind, Loop, enclosing_loops
 from torchmemlint.knowledge import frameworks
 
 # A loop of fewer rounds is over parts, such as heads or crops; or, if it trains, too short to matter.
@@ -77,7 +77,11 @@ class Roles:
             or _is_short(loop, _FEW_ROUNDS)
         ):
             return Role.PART
-        return Role.BATCHES if loop.moves_items or loop.draws_batches else Role.OTHER
+        if loop.moves_items or loop.draws_batches:
+            return Role.BATCHES
+        # A module's own methods make up its forward pass, whatever they are called.
+        receiver = loop.frame.receiver
+        return Role.PART if receiver and receiver.kind is Kind.MODULE else Role.OTHER
 
 
 def _is_short(loop: Loop, rounds: int) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from torchmemlint.catalogue import RULES
@@ -11,6 +13,7 @@ from torchmemlint.flow.project import Files, ModuleMemo, Project
 from torchmemlint.rules import rule_module
 from torchmemlint.syntax.validity import check_syntax, on_deep_stack
 
+_COLLECT_AFTER_OBJECTS = 300_000
 # Where these rules meet on one statement, the first of them wins.
 _PRECEDENCE = ("TML104", "TML103", "TML101", "TML102", "TML106", "TML205", "TML204")
 
@@ -21,6 +24,18 @@ class Outcome:
     # The other files whose content the findings depend on, and the paths whose existence they do.
     read: frozenset[str]
     probed: Mapping[str, bool]
+
+
+@contextmanager
+def _collecting_by_hand() -> Iterator[None]:
+    """The automatic collector would walk the live graph of values again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Checker:
@@ -34,7 +49,8 @@ class Checker:
 
     def check(self, path: str, text: str, parsed: bool = False) -> Outcome:
         """Raises SourceError for text that cannot be checked. With `parsed`, its syntax is known to be good."""
-        return on_deep_stack(lambda: self._check(path, text, parsed))
+        with _collecting_by_hand():
+            return on_deep_stack(lambda: self._check(path, text, parsed))
 
     def _check(self, path: str, text: str, parsed: bool) -> Outcome:
         project = Project(self._files, self._memo, self._memo.get(path, text))
@@ -64,6 +80,8 @@ class Checker:
                     elif rival.code == code and rival.fix and not (report.fix and report.fix.safe):
                         # A fix is safe only if it is so for every way in which the statement is reached.
                         rival.fix = replace(rival.fix, safe=False)
+            if gc.get_count()[0] > _COLLECT_AFTER_OBJECTS:
+                gc.collect(1)
         for report in chosen.values():
             if report.code in _PRECEDENCE and report.site.statement in needed:
                 report.fix = None

@@ -130,6 +130,10 @@ class Block:
         return self.source.code[self.source.lines[self.first].start : self.source.lines[self.stop - 1].end]
 
     @property
+    def text(self) -> str:
+        return self.source.text[self.source.lines[self.first].start : self.source.lines[self.stop - 1].end]
+
+    @property
     def decorator_code(self) -> str:
         return self.source.code[self.source.lines[self.first].start : self.header.start]
 

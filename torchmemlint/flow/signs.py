@@ -1,0 +1,108 @@
+"""Tells from a block's text alone whether a finding can start in it."""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+import re
+from math import prod
+
+from torchmemlint.flow.project import Module
+from torchmemlint.knowledge import frameworks, layers
+from torchmemlint.knowledge.conventions import LOADER_NAME
+from torchmemlint.syntax.outline import Block
+
+_WATCHED = frozenset(
+    """backward manual_backward register_forward_hook register_forward_pre_hook register_backward_hook
+    register_full_backward_hook LBFGS TensorDataset Engine""".split()
+)
+_STEP_NAMES = frameworks.STEP_NAMES | frameworks.EVALUATION_STEP_NAMES
+# A loop, unless it plainly runs over the parts of a module or a dict.
+_LOOP = re.compile(
+    r"\bwhile\b|\bfor\b(?![^\n:]*?\bin [\w.]+\.(?:items|values|keys|(?:named_)?(?:parameters|modules|children))\(\)\s*[]:)}i])"
+)
+# In a module's method, a loop is a step only with one of these.
+_STEP_SIGNS = re.compile(r"\.(?:eval|cuda|to)\(|\bnext\(")
+_CONSTRUCTOR_STEP_SIGNS = re.compile(r"\.(?:eval|cuda|empty_cache)\(|\bnext\(")
+_CALLED = re.compile(r"(\w*)\s?\(")
+_HARMLESS_CALLS = frozenset([*dir(builtins), *dir(str), *dir(dict), *keyword.kwlist, "item", "numel"]) - {"next"}
+# A statement that may change an object: an assignment through one, or a call made for its effect.
+_CHANGES_STATE = re.compile(
+    r"(?!(?:return|if|elif|assert|for|while|with|raise)\b)"
+    r"(?:[\w\s,(]*\.\w+[^=(\n]*(?<![=!<>])=(?!=)|(?!_assert|torch\._assert)[\w.\[\]]+(?<!\.append)\(|global\b)"
+    r"|.*\bself\..*\w_\(|(?:if|else|with)\b.*:\s*\S+\s*[=(]",
+    re.S,
+)
+_OWN_CALL = re.compile(r"\bself\.(\w+)\(")
+_BUFFER = re.compile(r"""register_buffer\(\s*['"](\w+)""")
+_NUMBER = re.compile(r"(?<![\w.])\d[\d_]{0,24}(?:\s*(?:\*\*?|<<)\s*\d[\d_]{0,24})*(?![\w.])")
+_CONSTANT = re.compile(r"([\w, ]+)(?::[^=]*)?=[\d\s_*<(),]+")
+_NAMED_SIZE = re.compile(rf"\b(?:{'|'.join(layers.SIZINGS)})\([^)]*\b[A-Z_]{{3,}}\b")
+_BUILDS = re.compile(r"\b[A-Z]\w*[a-zA-Z\d]\(")
+
+
+class Signs:
+    def __init__(self, module: Module, max_layer_bytes: int) -> None:
+        # No layer reaches the limit unless one of its sizes is about this large.
+        self._large_size = int((max_layer_bytes / 4) ** 0.5 / 4)
+        self._classes = frozenset(owner.name for owner, _ in module.routines if owner)
+        constants = [match for block in module.script if (match := _CONSTANT.fullmatch(block.code[:200]))]
+        self._large_names = frozenset(
+            name for match in constants if self._has_large_number(match[0]) for name in re.findall(r"\w+", match[1])
+        )
+
+    def can_hold_finding(self, block: Block, owner: Block | None) -> bool:
+        words, code = block.words, block.code
+        if words & _WATCHED or block.name in _STEP_NAMES or "cache" in block.decorator_code:
+            return True
+        if "load" in words and "load_state_dict" in words or "map_location" in words:
+            return True
+        if _NAMED_SIZE.search(code) or (_BUILDS.search(code) and (words & self._large_names or self._has_large_number(code))):
+            return True
+        if owner and block.name == "forward":
+            return self._may_change_state(owner, block, set())
+        if block.kind == "other" and "forward" in words:
+            return True
+        if not _has_loop(block):
+            return False
+        if owner and (block.name == "__init__" or "forward" in owner.methods):
+            signs = _CONSTRUCTOR_STEP_SIGNS if block.name == "__init__" else _STEP_SIGNS
+            return bool(signs.search(code)) or any(LOADER_NAME.fullmatch(word) for word in words)
+        return True
+
+    def _may_change_state(self, owner: Block, method: Block, seen: set[Block]) -> bool:
+        """Or builds a layer."""
+        seen.add(method)
+        lines = method.source.lines[method.header.index + 1 : method.stop]
+        if not lines or any(_CHANGES_STATE.match(line.code[:300]) for line in lines):
+            return True
+        constructor = owner.methods.get("__init__")
+        buffers = _BUFFER.findall(constructor.text) if constructor else []
+        if method.words & {*buffers, *layers.WEIGHTED, *self._classes} - {owner.name}:
+            return True
+        for name in _OWN_CALL.findall(method.code):
+            if helper := owner.methods.get(name):
+                if helper not in seen and self._may_change_state(owner, helper, seen):
+                    return True
+            elif constructor is None or name not in constructor.words:
+                return True
+        return False
+
+    def _has_large_number(self, code: str) -> bool:
+        return any(
+            "**" in number or "<<" in number or prod(map(int, number.replace("_", "").split("*"))) >= self._large_size
+            for number in _NUMBER.findall(code)
+        )
+
+
+def _has_loop(block: Block) -> bool:
+    """A comprehension that calls nothing but built-in functions does not count."""
+    if not block.words & {"for", "while"}:
+        return False
+    for line in block.source.lines[block.first : block.stop]:
+        code = line.code
+        if ("for" in code or "while" in code) and _LOOP.search(code):
+            is_statement = code.startswith(("for", "while", "async"))
+            if is_statement or ")(" in code or "](" in code or set(_CALLED.findall(code)) - _HARMLESS_CALLS - {""}:
+                return True
+    return False
