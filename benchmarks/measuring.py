@@ -9,6 +9,9 @@ from dataclasses import dataclass
 
 CHECK = [sys.executable, "-m", "torchmemlint", "check", "--isolated", "--output-format", "json"]
 
+# An installed package has its bytecode, so an editable one must be allowed it too.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 
 @dataclass(frozen=True)
 class Cost:
