@@ -80,7 +80,12 @@ def _run_batch(targets: list[Target], options: Options, total: int) -> _Batch:
             may_cut_short=not options.steps_given,
             resolver=imports.__file__,
         )
-        environment = options.environment() | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), folder)
+        # Threads that spin while they wait make small operations crawl on a busy machine.
+        environment = (
+            {"OMP_WAIT_POLICY": "PASSIVE"}
+            | options.environment()
+            | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), folder)
+        )
         with running(command, plan, environment, output, cwd=folder, stdin=subprocess.DEVNULL) as child:
             timed_out = _follow(child, targets, options, total)
         output.seek(0)

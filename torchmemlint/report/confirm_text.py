@@ -34,8 +34,10 @@ def render(confirmation: Confirmation, paint: Painter, full: bool, encoding: str
         cells = (
             paint("bold", title) + " " * (title_width - width(title)),
             paint(_STYLES[judgement.verdict], judgement.verdict.ljust(verdict_width)),
-            sparkline(judgement.curve, glyphs).ljust(_SPARK_WIDTH),
-            printable(figures if full or (figures and judgement.confirms) else judgement.reason),
+            sparkline(judgement.curve, glyphs, from_zero=judgement.unit == "seconds").ljust(_SPARK_WIDTH),
+            printable(
+                figures if full or (judgement.confirms and words.cost(judgement, gpu)) else judgement.reason
+            ),
         )
         lines.append(" ".join(cells).rstrip())
         lines += _below(result, gpu, paint) if full else []
@@ -62,11 +64,11 @@ def _below(result: Result, gpu: str | None, paint: Painter) -> list[str]:
     ]
 
 
-def sparkline(curve: Curve, glyphs: str = _BLOCKS) -> str:
+def sparkline(curve: Curve, glyphs: str = _BLOCKS, from_zero: bool = False) -> str:
     values = [value for _, value in curve]
     if len(values) < 2:
         return ""
     count = min(len(values), _SPARK_WIDTH)
     picked = [values[index * (len(values) - 1) // (count - 1)] for index in range(count)]
-    low, high = min(picked), max(picked)
+    low, high = 0 if from_zero else min(picked), max(picked)
     return "".join(glyphs[round((value - low) / ((high - low) or 1) * (len(glyphs) - 1))] for value in picked)

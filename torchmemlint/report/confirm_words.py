@@ -37,9 +37,13 @@ def figures(result: Result, gpu: str | None) -> str:
     if text and result.stand_ins and result.judgement.confirms:
         text += " (stand-in sizes)"
     if fixed := result.remedied:
-        left = (cost(fixed, gpu) or fixed.verdict) if fixed.confirms else "gone"
+        left = (cost(fixed, gpu) or fixed.verdict) if fixed.confirms else _nothing(result.judgement)
         text += f"{'; ' if text else ''}with the fix: {left}"
     return text
+
+
+def _nothing(judgement: Judgement) -> str:
+    return "no error" if judgement.verdict == "raises" else "0"
 
 
 def details(result: Result, gpu: str | None) -> list[str]:

@@ -102,8 +102,11 @@ def is_leaf(node: Any) -> bool:
     return type(node).__name__ == "AccumulateGrad"
 
 
-def saved_by(nodes: Iterable[Any]) -> Iterator[Tensor]:
-    """The tensors that nodes keep for backward. They are not unpacked, so nothing is recomputed."""
+def saved_by(nodes: Iterable[Any], computed_only: bool = False) -> Iterator[Tensor]:
+    """The tensors that nodes keep for backward. They are not unpacked, so nothing is recomputed.
+
+    `computed_only` leaves out data and leaves, which may be alive with or without the graph.
+    """
     for node in nodes:
         for name in _saved_names(type(node)):
             try:
@@ -112,12 +115,14 @@ def saved_by(nodes: Iterable[Any]) -> Iterator[Tensor]:
             # Freed by backward, or a torch that does not show them.
             except (RuntimeError, AttributeError):
                 continue
+            is_output = name.startswith(("_raw_saved_result", "_raw_saved_output", "_raw_saved_tensors"))
             for entry in packed:
-                if entry is not None:
-                    yield from (entry,) if type(entry) is Tensor else tensors_in([entry])
+                for tensor in (entry,) if type(entry) is Tensor else tensors_in([entry]):
+                    if not computed_only or is_output or tensor.grad_fn is not None:
+                        yield tensor
         if attributes := getattr(node, "__dict__", None):
             yield from tensors_in(attributes.values())
-        if is_leaf(node):
+        if is_leaf(node) and not computed_only:
             yield node.variable
 
 
@@ -163,10 +168,12 @@ def bytes_by_place(storages: Iterable[torch.UntypedStorage]) -> tuple[int, int]:
     return host, device
 
 
-def activations(nodes: list[Any]) -> list[torch.UntypedStorage]:
-    """What the nodes keep besides the weights and other leaves that they lead to."""
+def activations(nodes: list[Any]) -> list[tuple[Any, int, int]]:
+    """The nodes that keep computed tensors, each with the host and device bytes that it adds."""
     storages = Storages()
+    # A transposed weight is computed too, but takes no memory.
     storages.add(node.variable for node in nodes if is_leaf(node))
-    leaves = len(storages.seen)
-    storages.add(saved_by(nodes))
-    return list(storages.seen.values())[leaves:]
+    # Of the nodes that share a tensor, the oldest lives longest.
+    oldest_first = sorted(nodes, key=serial)
+    sizes = ((node, *storages.add(saved_by([node], computed_only=True))) for node in oldest_first)
+    return [(node, host, device) for node, host, device in sizes if host or device]

@@ -46,7 +46,7 @@ class Probe:
         self.gauge = GAUGES[gauge](self)
         self.send = send
         self._on_tick = on_tick
-        self._laps = 0
+        self.laps = 0
         self._read_in_step = -1
         self._collected: list[object] = []
         self._spent = 0.0
@@ -68,7 +68,7 @@ class Probe:
     @contextlib.contextmanager
     def lap(self) -> Iterator[None]:
         """Around the loop, which may run once for each epoch."""
-        self._laps += 1
+        self.laps += 1
         try:
             yield
         except Exception as error:
@@ -115,7 +115,7 @@ class Probe:
 
     def report(self, reading: Reading) -> None:
         self.readings += 1
-        self.send("reading", step=self.steps, lap=self._laps, **reading)
+        self.send("reading", step=self.steps, lap=self.laps, **reading)
 
     def enter(self, holders: Iterable[_Holder]) -> bool:
         """Whether this execution is measured. Only a step's first is, so that readings compare."""
@@ -125,12 +125,12 @@ class Probe:
         if self.steps and self.steps == self._read_in_step and not self.gauge.wants_repeats():
             return False
         self._read_in_step = self.steps
-        self._ask(lambda: self.gauge.enter(_values(holders)))
+        self._ask(lambda: self.gauge.enter(values_of(holders)))
         return True
 
     def leave(self, holders: Iterable[_Holder], error: BaseException | None) -> None:
         if error is None:
-            self._ask(lambda: self.gauge.leave(_values(holders)))
+            self._ask(lambda: self.gauge.leave(values_of(holders)))
         else:
             self._ask(self.gauge.abandon)
             self.failed(error, here=True)
@@ -173,7 +173,7 @@ class _Execution(contextlib.AbstractContextManager[None]):
             self._probe.leave(self._holders, error)
 
 
-def _values(holders: Iterable[_Holder]) -> list[object]:
+def values_of(holders: Iterable[_Holder]) -> list[object]:
     values = []
     for holder in holders:
         # Before the first step, the holder may not exist yet.

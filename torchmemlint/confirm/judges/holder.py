@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import groupby
 
+from torchmemlint.confirm.child.plan import FEWEST_READINGS
 from torchmemlint.confirm.judges.evidence import TYPICAL_NODE_BYTES, Evidence
 from torchmemlint.confirm.records import Record
 from torchmemlint.confirm.results import Curve, Judgement, Rate
@@ -84,7 +85,7 @@ def _growing_lap(evidence: Evidence, *keys: str) -> Evidence | None:
 
 def _resets_with_the_loop(record: Record) -> bool:
     laps = [[count for _, count in lap.curve("nodes")] for lap in _laps(record)]
-    return len(laps) > 1 and len(laps[0]) > 1 and all(lap == sorted(set(lap)) for lap in laps)
+    return len(laps) > 1 and all(len(lap) < FEWEST_READINGS and lap == sorted(set(lap)) for lap in laps)
 
 
 def _growing(evidence: Evidence, *keys: str) -> Evidence | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from dataclasses import replace
 
 from torchmemlint.confirm.judges.evidence import Evidence
 from torchmemlint.confirm.results import Judgement
@@ -49,11 +50,16 @@ def hooks(evidence: Evidence) -> Judgement:
 
 
 def cycle(evidence: Evidence) -> Judgement:
+    last = evidence.record.readings[-1]
+    if last.get("collected"):
+        evidence = replace(evidence, record=replace(evidence.record, readings=evidence.record.readings[:-1]))
     curve = evidence.record.curve("host", "device")
-    if grows(curve):
-        return Judgement(
-            "grows", "the outputs of earlier steps are still alive", evidence.rate(), curve=curve
-        )
+    if last["host"] or last["device"]:
+        if grows(curve):
+            return Judgement(
+                "grows", "the outputs of earlier steps are never freed", evidence.rate(), curve=curve
+            )
+        return Judgement("none", "the outputs that stay alive do not pile up", evidence.zero, curve=curve)
     if most := max(value for _, value in curve):
         reason = f"up to {size(most)} of earlier steps' outputs wait for Python's cycle collector"
         return Judgement("peak", reason, evidence.zero, peak_bytes=most, curve=curve)

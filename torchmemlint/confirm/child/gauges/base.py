@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -54,8 +55,8 @@ class Gauge:
         """The experiment is over, and the code will not go on."""
         return None
 
-    def report_visits(self, nodes: Iterable[Any]) -> None:
-        """Tell when a backward pass reaches one of the nodes, and how many steps later."""
+    def report_visits(self, node: Any) -> weakref.ref[Any]:
+        """Tell when a backward pass reaches the node, and how many steps later. The result dies with it."""
         born = self.probe.steps
 
         def visited(_: object) -> None:
@@ -63,8 +64,8 @@ class Gauge:
             self.late_visit = step if step > born else self.late_visit
             self.probe.send("visit", step=step, age=step - born)
 
-        for node in nodes:
-            node.register_prehook(visited)
+        node.register_prehook(visited)
+        return weakref.ref(visited)
 
 
 class Survivors:

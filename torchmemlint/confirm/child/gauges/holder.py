@@ -45,7 +45,8 @@ class Holder(Gauge):
         roots = roots_of(tensors)
         new_roots = [root for root in roots if serial(root) not in self._old_roots]
         self._feeds = self._feeds or any(map(is_leaf, nodes_behind(new_roots, stop_at=self._old_roots)))
-        self.report_visits(new_roots[-_HOOKED_ROOTS:])
+        for root in new_roots[-_HOOKED_ROOTS:]:
+            self.report_visits(root)
         if 0 < self.probe.steps < self._next_walk:
             return None
         nodes = nodes_behind(roots)

@@ -27,6 +27,10 @@ def _storages(tensors: list[torch.Tensor]) -> list[torch.UntypedStorage]:
     return list(storages.seen.values())
 
 
+def _summed(sizes: list[tuple[Any, int, int]]) -> Reading:
+    return {"host": sum(entry[1] for entry in sizes), "device": sum(entry[2] for entry in sizes)}
+
+
 class Activations(Gauge):
     """The activations that a forward pass saves, and whether a backward pass ever uses them."""
 
@@ -40,9 +44,9 @@ class Activations(Gauge):
     def watch(self, value: Any) -> None:
         if self._largest is not None and (roots := roots_of(_results(value))):
             nodes = nodes_behind(roots)
-            self.report_visits(roots[:8])
+            self.report_visits(roots[0])
             if len(nodes) > self._largest["nodes"]:
-                self._largest = {**by_place(activations(nodes)), "nodes": len(nodes)}
+                self._largest = {**_summed(activations(nodes)), "nodes": len(nodes)}
                 self.shows = True
 
     def leave(self, holders: Sequence[object]) -> Reading | None:
@@ -56,8 +60,8 @@ class Retained(Gauge):
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
         self._roots: list[Any] | None = None
-        self._before: Reading = {"host": 0, "device": 0}
-        self._survivors = Survivors()
+        self._retained: list[tuple[Any, int, int]] = []
+        self._before = _summed([])
 
     def enter(self, holders: Sequence[object]) -> None:
         self._roots = []
@@ -68,18 +72,18 @@ class Retained(Gauge):
 
     def leave(self, holders: Sequence[object]) -> Reading | None:
         nodes, self._roots = nodes_behind(self._roots or ()), None
-        left = activations(nodes)
-        self._survivors.add(left)
-        # A second pass may start from any node, and needs the graph only if that node saved something.
-        self.report_visits(node for node in nodes if activations([node]))
+        # A second pass needs the graph only if it reaches a node that saved something.
+        left = [(self.report_visits(node), host, device) for node, host, device in activations(nodes)]
+        self._retained += left
         self.shows = self.shows or bool(left)
-        return {"left": total(by_place(left)), **self._before}
+        return self._before
 
     def abandon(self) -> None:
         self._roots = None
 
     def tick(self) -> Reading | None:
-        self._before = self._survivors.alive()
+        self._retained = [entry for entry in self._retained if entry[0]() is not None]
+        self._before = _summed(self._retained)
         return None
 
 
@@ -95,6 +99,12 @@ class Cycle(Gauge):
         self._survivors.add(_storages(tensors_in(holders)), self.probe.steps)
         self.shows = self.shows or total(reading) > 0
         return reading
+
+    def finish(self) -> Reading | None:
+        if not self.shows:
+            return None
+        gc.collect()
+        return {**self._survivors.alive(until_step=self.probe.steps - 2), "collected": True}
 
 
 class Hooks(Gauge):

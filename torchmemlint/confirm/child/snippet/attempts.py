@@ -15,9 +15,11 @@ from typing import Any
 import torch
 
 from ..events import Events
+from ..gauges.holder import Holder
+from ..holdings import is_leaf, nodes_behind, roots_of, tensors_in
 from ..instrument import instrument
 from ..plan import FEWEST_READINGS, Plan, Snippet, Variant
-from ..probe import Probe, describe
+from ..probe import Probe, describe, values_of
 from .driver import Driver, top_level_seeds
 from .leads import Leads
 from .modules import Project
@@ -30,6 +32,7 @@ from .world import Stop, World
 _SINGLE = ("weights", "burst", "checkpoint")
 _GRAPHS = ("holder", "activations", "retained")
 _MOST_CALLERS = 3
+_ARMS_TRIED = 2
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class _Way:
     forcing: bool = False
     generous: bool = False
     grad: bool = True
+    arm: int | None = None
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,16 @@ class _Attempt:
     world: World
     enough: bool
     shows: bool
+    # Whether one run of the loop was long enough to show a trend.
+    long_loop: bool
 
 
 class _SnippetProbe(Probe):
     world: World
     single = False
     raised = False
+    longest_lap = 0
+    _lap_start = (0, 0)
 
     def enter(self, holders: Iterable[Any]) -> bool:
         self.world.in_site = True
@@ -63,13 +71,25 @@ class _SnippetProbe(Probe):
     def leave(self, holders: Iterable[Any], error: BaseException | None) -> None:
         self.world.in_site = False
         super().leave(holders, error)
+        if self.readings <= FEWEST_READINGS and self.world.assumed and isinstance(self.gauge, Holder):
+            self._ask(lambda: self._find_sources(values_of(holders)))
         if self.single and self.readings:
             raise Stop
+
+    def _find_sources(self, holders: list[object]) -> None:
+        """Of all the weights that were assumed, only those behind the holder matter."""
+        leaves = filter(is_leaf, nodes_behind(roots_of(tensors_in(holders))))
+        self.world.behind_holder = (self.world.behind_holder or set()) | {
+            id(leaf.variable) for leaf in leaves
+        }
 
     def tick(self) -> None:
         self.world.in_site = False
         self.world.is_done()
+        if self._lap_start[0] != self.laps:
+            self._lap_start = self.laps, self.steps
         super().tick()
+        self.longest_lap = max(self.longest_lap, self.steps - self._lap_start[1])
 
     def failed(self, error: BaseException, here: bool = False) -> bool:
         evidence = super().failed(error, here)
@@ -93,7 +113,14 @@ class Experiment:
         written, remedied = self._snippet.written, self._snippet.remedied
         leads = _leads(written)
         best = self._search(written, leads)
+        for arm in range(_ARMS_TRIED if best.enough and not best.shows and best.world.had_a_choice else 0):
+            other = self._attempt(written, leads, replace(best.way, arm=arm))
+            if other.enough and other.shows and not other.world.notes.doubt:
+                best = other
+                break
         notes = best.world.notes
+        for kind, label in best.world.sources():
+            notes.name(kind, label)
         if best.enough and not best.shows and written.site.gauge in _GRAPHS and best.world.probe.executions:
             self._try_generously(written, leads, best)
         after = self._attempt(remedied, _leads(remedied), best.way) if remedied and best.shows else None
@@ -110,37 +137,40 @@ class Experiment:
 
     def _try_generously(self, written: Variant, leads: Leads, best: _Attempt) -> None:
         """No graph may only mean that a stand-in had no weights."""
-        if best.world.notes.named("missing"):
+        if best.world.sized or best.world.notes.named("missing"):
             generous = self._attempt(written, leads, replace(best.way, generous=True))
             if generous.shows:
-                notes = generous.world.notes
-                names = notes.named("weights") or [f"the arguments of {name}" for name in notes.named("live")]
-                best.world.notes.blind = f"that depends on whether a graph comes from {listing(names)}"
+                names = [label for _, label in generous.world.sources()]
+                best.world.notes.blind = (
+                    f"that depends on whether a graph comes from {listing(names) or 'missing code'}"
+                )
 
     def _search(self, written: Variant, leads: Leads) -> _Attempt:
         """Callers come first, as they decide grad mode and freezing. Any of them may be the one that leaks."""
-        functions = list(leads.classes)
-        callers: list[int | None] = [None] if top_level_seeds(leads) else []
-        callers += map(functions.index, leads.outermost()[:_MOST_CALLERS])
+        functions, callers = list(leads.classes), leads.callers()
+        outermost = [function for function in callers if leads.is_outermost(function)][:_MOST_CALLERS]
+        entries: list[int | None] = [None] if top_level_seeds(leads) else []
         attempts: list[_Attempt] = []
-        for entry in callers:
+        for entry in (*entries, *map(functions.index, outermost)):
             attempts += self._from(written, leads, _Way(entry))
             if attempts[-1].shows and attempts[-1].enough:
                 return attempts[-1]
-        innermost = leads.innermost()
-        if innermost and not any(attempt.enough for attempt in attempts):
-            reached = [attempt.world for attempt in attempts if attempt.world.probe.executions]
-            grad = not reached or any(world.ran_with_grad for world in reached)
-            if functions.index(innermost) not in callers:
-                attempts += self._from(written, leads, _Way(functions.index(innermost), grad=grad))
+        for function in reversed(callers[:_MOST_CALLERS]):
+            is_constructor = function.name == "__init__" and function is not callers[0]
+            if (
+                function not in outermost
+                and not is_constructor
+                and not any(attempt.enough for attempt in attempts)
+            ):
+                reached = [attempt.world for attempt in attempts if attempt.world.probe.executions]
+                grad = not reached or any(world.ran_with_grad for world in reached)
+                attempts += self._from(written, leads, _Way(functions.index(function), grad=grad))
         attempts = attempts or [self._attempt(written, leads, _Way(None))]
-        return max(
-            attempts, key=lambda attempt: (attempt.enough, attempt.shows, attempt.world.probe.readings)
-        )
+        return max(attempts, key=lambda it: (it.enough, it.shows, it.long_loop, it.world.probe.readings))
 
     def _from(self, written: Variant, leads: Leads, way: _Way) -> list[_Attempt]:
         attempts = [self._attempt(written, leads, way)]
-        if not attempts[0].enough:
+        if not attempts[0].enough or not attempts[0].long_loop:
             attempts.append(self._attempt(written, leads, replace(way, forcing=True)))
         return attempts
 
@@ -162,6 +192,9 @@ class Experiment:
             way.forcing,
             way.generous,
         )
+        world.arm = way.arm
+        if site.gauge == "weights":
+            world.device = torch.device("meta")
         probe.world = StandIn.world = world
         probe.single = site.gauge in _SINGLE
         runtime = Runtime(world)
@@ -180,8 +213,11 @@ class Experiment:
             if not probe.failed(error) and probe.readings < FEWEST_READINGS:
                 world.notes.blind = f"the snippet raised {describe(error)}"
         probe.finish()
+        if world.graphless_step >= max(probe.steps - 1, 2):
+            world.notes.blind = "the loss had no graph here, so the snippet is not like the program"
         enough = probe.raised or probe.readings >= (1 if probe.single else FEWEST_READINGS)
-        attempt = _Attempt(self._attempts, way, world, enough, probe.raised or probe.gauge.shows)
+        long_loop = probe.longest_lap >= FEWEST_READINGS or not probe.laps or bool(probe.gauge.late_visit)
+        attempt = _Attempt(self._attempts, way, world, enough, probe.raised or probe.gauge.shows, long_loop)
         project.close()
         return attempt
 
@@ -196,7 +232,7 @@ def _placement(gauge: str, world: World) -> contextlib.AbstractContextManager[An
     world.notes.say(
         "The layer is built on the meta device, which counts its weights without allocating them."
     )
-    return torch.device("meta")
+    return world.device
 
 
 def _reset(device: torch.device) -> None:

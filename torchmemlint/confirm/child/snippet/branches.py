@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
-from .leads import Leads, mentioned
+from .leads import Leads, last_name, mentioned
 
 _BACKWARD = frozenset({"backward", "manual_backward"})
-_CUTS = frozenset({"detach", "detach_", "data", "requires_grad", "requires_grad_", "no_grad"})
+_CUTS = frozenset({"detach", "data", "item", "tolist"})
+_CUTS_IN_PLACE = ("detach_", "requires_grad", "requires_grad_")
 _EXITS = (ast.Raise, ast.Return, ast.Break, ast.Continue)
 
 
@@ -41,9 +42,12 @@ def preference(node: ast.If | ast.IfExp, leads: Leads | None) -> tuple[bool | No
     return (True if getattr(node, "ends_a_chain", False) else None), False
 
 
-def mark_chain_end(node: ast.If) -> None:
-    if len(node.orelse) == 1 and isinstance(last := node.orelse[0], ast.If) and not last.orelse:
-        vars(last)["ends_a_chain"] = True
+def mark_chain(node: ast.If) -> None:
+    """Numbers the arms of an `if` that has alternatives, and marks the last if there is no `else`."""
+    if node.orelse:
+        vars(node).setdefault("arm", 0)
+    if len(node.orelse) == 1 and isinstance(following := node.orelse[0], ast.If):
+        vars(following).update(arm=vars(node)["arm"] + 1, ends_a_chain=not following.orelse)
 
 
 def _exits(branch: Sequence[ast.AST]) -> bool:
@@ -52,5 +56,13 @@ def _exits(branch: Sequence[ast.AST]) -> bool:
 
 
 def _cuts(node: ast.AST) -> bool:
-    stored = (part for part in ast.walk(node) if isinstance(part, ast.Attribute))
-    return any(part.attr in _CUTS for part in stored)
+    """Whether it takes a value off its graph for good, unlike a block that only logs a detached copy."""
+    if isinstance(node, ast.expr):
+        return bool(_CUTS & mentioned(node))
+    for part in ast.walk(node):
+        if isinstance(part, ast.Attribute) and part.attr in _CUTS_IN_PLACE:
+            return True
+        targets = part.targets if isinstance(part, ast.Assign) and _CUTS & mentioned(part.value) else ()
+        if any(last_name(target) in mentioned(part) for target in targets):
+            return True
+    return False

@@ -83,7 +83,7 @@ class Calls:
             return None
         if function is range and any(isinstance(argument, StandIn) for argument in args):
             self._world.guesses += 1
-            return range(self._world.length)
+            return stand_in(Trait(label, is_range=True))
         if (function is int or function is float) and args and isinstance(args[0], StandIn):
             return args[0].item()
         if (
@@ -99,10 +99,11 @@ class Calls:
     def _on_device(self, function: Any, args: _Arguments, kwargs: _Keywords) -> Any:
         """Every GPU that the source names is the experiment's device."""
         device, name = self._world.device, getattr(function, "__name__", "")
+        replaced = ("cuda", "cpu") if device.type == "meta" else ("cuda",)
 
         def mapped(value: Any, names_a_device: bool) -> Any:
-            is_gpu = isinstance(value, str | torch.device) and str(value).startswith("cuda")
-            return device if is_gpu or (names_a_device and isinstance(value, StandIn | int)) else value
+            is_named = isinstance(value, str | torch.device) and str(value).startswith(replaced)
+            return device if is_named or (names_a_device and isinstance(value, StandIn | int)) else value
 
         receiver = getattr(function, "__self__", None)
         if name in ("cuda", "pin_memory") and isinstance(receiver, Tensor | nn.Module):
@@ -119,8 +120,10 @@ class Calls:
         shared = isinstance(workers, StandIn) or workers > 0
         if shared:
             self._world.notes.say("The loader runs without workers, and puts its batches in shared memory.")
-        guesses = self._world.guesses
-        if not len(dataset) or self._world.guesses > guesses or isinstance(batch_size, StandIn):
+        is_made_up = isinstance(dataset, StandIn) or isinstance(batch_size, StandIn)
+        is_short = is_made_up or len(dataset) < (batch_size or 1) * self._world.readings_wanted
+        # A data set that lists missing files has a made-up length.
+        if is_made_up or (is_short and self._world.guesses):
             self._world.notes.name("missing", label + "(...)")
             return stand_in(Trait(label, in_shared_memory=shared))
         collate = kwargs.get("collate_fn")
@@ -156,10 +159,21 @@ class Calls:
         if isinstance(receiver, nn.Module):
             trainable = (weight for weight in receiver.parameters() if weight.requires_grad)
             weights += itertools.islice(trainable, _MOST_WEIGHTS)
+        is_library = isinstance(function, type) or _full_name(function).startswith(("torch", "_operator"))
+        # An abstract model, say. One that has weights has shown them, frozen or not.
+        is_open = not is_library and not (
+            isinstance(receiver, nn.Module) and any(True for _ in receiver.parameters())
+        )
+        if (is_open and label in self._world.trained) or (
+            self._world.generous and not isinstance(receiver, nn.Module)
+        ):
+            weights.append(self._world.assume_weight("weights", label))
         result = computed(label, [receiver, arguments], weights)
         if result.grad_fn is not None:
             self._world.notes.name("passing", label)
-        if not isinstance(function, type) and not _full_name(function).startswith(("torch", "_operator")):
+            if not isinstance(receiver, Tensor):
+                self._world.may_keep(label)
+        if is_open:
             result._origins |= {label}
         if isinstance(receiver, Tensor) and name.endswith("_") and not name.endswith("__"):
             return tied(receiver, result)

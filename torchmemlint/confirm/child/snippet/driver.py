@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..instrument import COMPREHENSIONS, LOOPS
 from .branches import trains
@@ -17,7 +17,7 @@ from .cutting import IMPORTS, cut, flattened
 from .leads import DEFINITIONS, Function, Leads
 from .modules import Namespace
 from .runtime import Runtime
-from .standin import StandIn, missing
+from .standin import missing
 from .unknown import backward, live_argument
 
 # A framework backpropagates what these return.
@@ -55,7 +55,7 @@ class Driver:
     def run_top_level(self) -> None:
         seeds = top_level_seeds(self._leads)
         self._namespace.run(cut(self._leads.tree, seeds, lambda node: node.lineno <= seeds[-1].lineno))
-        if self._leads.innermost() is None:
+        if not self._leads.callers():
             self._drive_captured()
 
     def run_function(self, function: Function) -> None:
@@ -110,10 +110,11 @@ class Driver:
 
     def _drive_autograd_function(self, owner: Any) -> None:
         names = required(inspect.signature(owner.forward))[1:]
-        self._world.notes.name("live", owner.__name__)
         while not self._world.is_done():
             steps = self._world.probe.steps
-            self._runtime.call(owner.__name__, owner.apply, *map(live_argument, names))
+            self._runtime.call(
+                owner.__name__, owner.apply, *(live_argument(name, "forward") for name in names)
+            )
             if self._world.probe.steps == steps:
                 break
 
@@ -139,8 +140,9 @@ class Driver:
                 arguments.clear()
             with torch.set_grad_enabled(grad):
                 result = self._call(name, function, arguments, live or world.generous)
-            if name in _TRAINING_STEPS and (loss := _loss_in(result)) is not None:
-                self._runtime.call("backward", backward, loss)
+            # Under manual optimization, the step returns nothing.
+            if name in _TRAINING_STEPS and result is not None:
+                self._runtime.call("backward", backward, _loss_in(result))
             del result
             idle = 0 if world.probe.steps > steps else idle + 1
             if once or not self._repeats or world.is_done():
@@ -151,11 +153,12 @@ class Driver:
         signature = inspect.signature(function)
         names = required(signature)
         if self._world.forcing:
-            names += [key for key, parameter in signature.parameters.items() if parameter.default is None]
+            # An option that is off by default may be what leads to the site.
+            optional = signature.parameters.keys() & self._leads.guards() - set(names)
+            names += sorted(key for key in optional if signature.parameters[key].default in (None, False))
         for key in names:
             if live:
-                self._world.notes.name("live", name)
-                arguments[key] = live_argument(key)
+                arguments[key] = live_argument(key, name)
             elif key not in arguments:
                 arguments[key] = missing(key)
         by_place = [
@@ -171,13 +174,7 @@ class Driver:
         return result
 
 
-def _loss_in(result: Any) -> Tensor | None:
+def _loss_in(result: object) -> object:
     if isinstance(result, Mapping):
-        result = result.get("loss")
-    elif isinstance(result, tuple | list) and result:
-        result = result[0]
-    return (
-        result
-        if isinstance(result, StandIn) or (isinstance(result, Tensor) and result.requires_grad)
-        else None
-    )
+        return result.get("loss")
+    return result[0] if isinstance(result, tuple | list) and result else result

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+from torch import Tensor, nn
+
 from ..instrument import COMPREHENSIONS, FUNCTIONS, LOOPS, position
 from ..plan import Position, Site
 
@@ -14,12 +16,38 @@ DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
+# `model.train()` and `optimizer.step()` are no calls of the file's own `train` and `step`.
+_COMMON_METHODS = frozenset({*dir(nn.Module), *dir(Tensor), *dir(list), *dir(dict), "step"})
+
+
 @cache
 def mentioned(node: ast.AST) -> frozenset[str]:
     """The variables and attributes that the node reads."""
-    names = (part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute))
-    loaded = (part for part in names if isinstance(part.ctx, ast.Load))
-    return frozenset(part.id if isinstance(part, ast.Name) else part.attr for part in loaded)
+    return frozenset(name for name, _ in _reads(node))
+
+
+@cache
+def _called(node: ast.AST) -> frozenset[str]:
+    """The names by which the node may refer to the file's own definitions."""
+    return frozenset(name for name, is_own in _reads(node) if is_own or name not in _COMMON_METHODS)
+
+
+@cache
+def _reads(node: ast.AST) -> frozenset[tuple[str, bool]]:
+    reads: set[tuple[str, bool]] = set()
+    pending = [node]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load):
+            reads.add((part.id, True))
+        elif isinstance(part, ast.stmt) and part is not node:
+            reads |= _reads(part)
+        else:
+            if isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Load):
+                owner = part.value.func if isinstance(part.value, ast.Call) else part.value
+                reads.add((part.attr, getattr(owner, "id", "") in ("self", "cls", "super")))
+            pending += ast.iter_child_nodes(part)
+    return frozenset(reads)
 
 
 def root_name(node: ast.AST) -> str | None:
@@ -46,7 +74,8 @@ class Leads:
         self._spread()
 
     def _spread(self) -> None:
-        nodes = list(ast.walk(self.tree))
+        kinds = (*DEFINITIONS, ast.Assign, ast.Call)
+        nodes = [node for node in ast.walk(self.tree) if isinstance(node, kinds)]
         makers: set[str] = set()
         count = -1
         while count != len(self.names):
@@ -57,7 +86,7 @@ class Leads:
                     if isinstance(node, ast.ClassDef) or not makers.isdisjoint(mentioned(node)):
                         makers.add(node.name)
                 elif isinstance(node, ast.Assign) and self._gives_a_lead(node, makers):
-                    self.names.update(filter(None, map(_last_name, node.targets)))
+                    self.names.update(filter(None, map(last_name, node.targets)))
                 elif isinstance(node, ast.Call) and self._registers_a_lead(node):
                     self.names.update({root_name(node.func) or "self"} - {"self"})
             self.names -= {"__init__"}
@@ -75,7 +104,7 @@ class Leads:
         return contains(node, self._place)
 
     def reaches(self, node: ast.AST) -> bool:
-        return self.holds_site(node) or not self.names.isdisjoint(mentioned(node))
+        return self.holds_site(node) or not self.names.isdisjoint(_called(node))
 
     def is_later_in_scope(self, node: ast.AST) -> bool:
         """Whether the site comes after the node in the same function, or in the top-level code."""
@@ -91,38 +120,29 @@ class Leads:
             return None
         return "around" if isinstance(self.step, (*LOOPS, *COMPREHENSIONS)) else "steps"
 
-    def outermost(self) -> list[Function]:
-        """The functions that lead to the site and that no other code in the file calls, nearest first."""
-        leading = [function for function in self.classes if self.reaches(function)]
-        top_level = [node for node in self.tree.body if not isinstance(node, DEFINITIONS)]
-        roots = [
-            function
-            for function in leading
-            if function.name != "__init__"
-            and not any(
-                function.name in mentioned(node) for node in (*leading, *top_level) if node is not function
-            )
-        ]
-        calling = self._callers()
-        return sorted((root for root in roots if root in calling), key=calling.index)
+    def guards(self) -> set[str]:
+        """The names in the conditions on the way to the site."""
+        branching = (node for node in ast.walk(self.tree) if isinstance(node, ast.If) and self.reaches(node))
+        return {name for node in branching for name in mentioned(node.test)}
 
-    def _callers(self) -> list[Function]:
-        """Those that hold the site, then those that name them, and so on."""
-        found = [function for function in self.classes if self.holds_site(function)]
+    def callers(self) -> list[Function]:
+        """The function around the step, then those that name it, and so on."""
+        place = self.site.step or self.site.statement
+        found = [function for function in self.classes if contains(function, place)]
         for function in found:
-            names = {function.name}
+            names = {function.name} - {"__init__"}
             if function.name in ("forward", "__call__", "__init__"):
-                names = {owner.name for owner in self.classes[function]}
-            found += [other for other in self.classes if other not in found and names & mentioned(other)]
+                names |= {owner.name for owner in self.classes[function]}
+            found += [other for other in self.classes if other not in found and names & _called(other)]
         return found
 
-    def innermost(self) -> Function | None:
-        """The function around the step, or around the site if that has none."""
-        place = self.site.step or self.site.statement
-        return next((function for function in self.classes if contains(function, place)), None)
+    def is_outermost(self, function: Function) -> bool:
+        top_level = (node for node in self.tree.body if not isinstance(node, DEFINITIONS))
+        others = (node for node in (*self.classes, *top_level) if node is not function)
+        return function.name != "__init__" and not any(function.name in _called(node) for node in others)
 
 
-def _last_name(target: ast.expr) -> str | None:
+def last_name(target: ast.expr) -> str | None:
     return target.id if isinstance(target, ast.Name) else getattr(target, "attr", None)
 
 

@@ -6,10 +6,10 @@ import __future__
 import ast
 import builtins
 import contextlib
-import copy
 import functools
 import importlib
 import os
+import pickle
 import sys
 import tokenize
 import types
@@ -48,6 +48,14 @@ def _parsed(path: str) -> ast.Module | None:
             return ast.parse(file.read(), path)
     except (OSError, SyntaxError, ValueError, RecursionError):
         return None
+
+
+@functools.lru_cache(1024)
+def _compiled(statement: ast.stmt, path: str, leads: Leads | None) -> types.CodeType:
+    # Pickling copies a tree several times faster than `deepcopy`.
+    body = ast.Module([pickle.loads(pickle.dumps(statement))], [])
+    Rewriter(leads).generic_visit(body)
+    return compile(body, path, "exec", __future__.annotations.compiler_flag, dont_inherit=True)
 
 
 class Project:
@@ -143,10 +151,8 @@ class Namespace(dict[str, Any]):
         return self.globals[name]
 
     def run(self, statements: list[ast.stmt]) -> None:
-        body = ast.Module(copy.deepcopy(statements), [])
-        Rewriter(self._leads).generic_visit(body)
-        flags = __future__.annotations.compiler_flag
-        exec(compile(body, self.path, "exec", flags, dont_inherit=True), self.globals)
+        for statement in statements:
+            exec(_compiled(statement, self.path, self._leads), self.globals)
 
     def define(self, name: str) -> bool:
         """Runs the one top-level statement that binds the name."""

@@ -6,7 +6,7 @@ import ast
 from typing import Any
 
 from ..instrument import PROBES, placed, position
-from .branches import mark_chain_end, preference, trains
+from .branches import mark_chain, preference, trains
 from .cutting import bound
 from .leads import Leads, mentioned, root_name
 
@@ -42,7 +42,7 @@ def _is_probe(node: ast.AST) -> bool:
 
 
 def _label(node: ast.AST) -> str:
-    text = ast.unparse(node).partition("\n")[0]
+    text = (node.id if isinstance(node, ast.Name) else ast.unparse(node)).partition("\n")[0]
     # The probes are none of the user's business.
     if PROBES in text:
         text = f"line {position(node)[0]}"
@@ -183,10 +183,12 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
         if isinstance(node, ast.If):
-            mark_chain_end(node)
+            mark_chain(node)
         label, (prefer, leads) = _label(node.test), preference(node, self._leads)
         self.generic_visit(node)
-        node.test = placed(_runtime("decide", label, prefer, leads, _runtime("mark"), node.test), node)
+        node.test = placed(
+            _runtime("decide", label, prefer, leads, vars(node).get("arm"), _runtime("mark"), node.test), node
+        )
         return node
 
     visit_IfExp = visit_If
@@ -195,7 +197,7 @@ class Rewriter(ast.NodeTransformer):
         return (self._leads and self._leads.role(node)) or ("training" if trains(node) else "other")
 
     def visit_For(self, node: ast.For) -> ast.AST:
-        start = _label(node.iter), _shape(node.target), _runtime("expect", self._role(node))
+        start = _label(node.iter), _shape(node.target), self._role(node)
         self.generic_visit(node)
         node.iter = placed(_runtime("each", *start, node.iter), node)
         return node
@@ -205,7 +207,7 @@ class Rewriter(ast.NodeTransformer):
         starts = [(_label(loop.iter), _shape(loop.target)) for loop in node.generators]
         self.generic_visit(node)
         for loop, start, role in zip(node.generators, starts, roles, strict=False):
-            loop.iter = placed(_runtime("each", *start, _runtime("expect", role), loop.iter), node)
+            loop.iter = placed(_runtime("each", *start, role, loop.iter), node)
         return node
 
     visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
@@ -215,16 +217,16 @@ class Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         turn = ast.Name("__turn__", ast.Load())
         goes_on = True if role == "steps" else ast.Compare(turn, [ast.Lt()], [ast.Constant(2)])
-        test = _runtime("decide", label, goes_on, role == "steps", _runtime("mark"), node.test)
+        test = _runtime("decide", label, goes_on, role == "steps", None, _runtime("mark"), node.test)
         leave = ast.If(ast.UnaryOp(ast.Not(), test), [*node.orelse, ast.Break()], [])
         turns = _runtime("each", label, None, role, _runtime("count"))
         return ast.For(ast.Name(turn.id, ast.Store()), turns, [leave, *node.body], [])
 
     def visit_withitem(self, node: ast.withitem) -> ast.AST:
-        is_ours = _is_probe(node.context_expr)
+        is_ours, label = _is_probe(node.context_expr), _label(node.context_expr)
         self.generic_visit(node)
         if not is_ours:
-            node.context_expr = placed(_runtime("context", node.context_expr), node.context_expr)
+            node.context_expr = placed(_runtime("context", label, node.context_expr), node.context_expr)
         return node
 
     def visit_Import(self, node: ast.Import | ast.ImportFrom) -> list[ast.stmt]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import operator
 import sys
 import time
 import types
@@ -51,6 +50,8 @@ class Runtime:
             with contextlib.suppress(Exception):
                 if (result := special_method(owner, name, args, kwargs)) is not NOT_SPECIAL:
                     return result
+        if name == "get" and isinstance(owner, dict) and args and isinstance(args[0], StandIn):
+            return self.item(label, owner, args[0])
         function = self.attribute(label, owner, name)
         is_unknown = isinstance(function, StandIn) or isinstance(owner, StandIn)
         if is_unknown and name in ("backward", "manual_backward") and _is_loss(args):
@@ -105,9 +106,8 @@ class Runtime:
         return _Slots(self, owner)
 
     def operate(self, label: str, name: str, left: Any, right: Any) -> Any:
-        if name in ("is_", "is_not"):
+        if name in ("is_", "is_not", "eq", "ne"):
             self.world.guesses += any(isinstance(side, StandIn) and side._trait for side in (left, right))
-            return getattr(operator, name)(left, right)
         return self.calls.operate(label, name, left, right)
 
     def update_attribute(self, label: str, name: str, owner: Any, attribute: str, value: Any) -> None:
@@ -140,8 +140,15 @@ class Runtime:
             return {key: item for key, item in value.items() if isinstance(key, str)}
         return {SPREAD: value}
 
-    def context(self, manager: Any) -> Any:
-        return manager if hasattr(type(manager), "__enter__") else contextlib.nullcontext(manager)
+    @contextlib.contextmanager
+    def context(self, label: str, manager: Any) -> Iterator[Any]:
+        with contextlib.ExitStack() as stack:
+            try:
+                value = manager if isinstance(manager, StandIn) else stack.enter_context(manager)
+            except Exception:
+                self.skipped(label, matters="grad" in label or "inference" in label)
+                value = missing(label)
+            yield value
 
     def decorator(self, label: str, decorator: Any) -> Any:
         def decorate(definition: Any) -> Any:
@@ -174,7 +181,9 @@ class Runtime:
     def mark(self) -> int:
         return self.world.guesses
 
-    def decide(self, label: str, prefer: bool | None, leads: bool, mark: int, test: Any) -> bool:
+    def decide(
+        self, label: str, prefer: bool | None, leads: bool, arm: int | None, mark: int, test: Any
+    ) -> bool:
         """The real answer, unless a stand-in had a part in it."""
         world = self.world
         try:
@@ -182,6 +191,9 @@ class Runtime:
         except Exception:
             answer, mark = False, -1
         if world.guesses != mark:
+            if prefer is None and arm is not None:
+                world.had_a_choice = True
+                prefer = None if world.arm is None else arm == world.arm
             answer = answer if prefer is None else prefer
             world.notes.name("true" if answer else "false", label)
         # The first step often sets things up, and is left to do so.
@@ -190,11 +202,6 @@ class Runtime:
             return bool(prefer)
         return answer
 
-    def expect(self, role: str) -> str:
-        """Comes before a loop's iterable is evaluated, as `enumerate` and `range` ask for its length at once."""
-        self.world.length = self.world.most_steps if role == "steps" else _SHORT_LOOP
-        return role
-
     def each(self, label: str, shape: Shape, role: str, iterable: Any) -> Iterator[Any]:
         """`role` is "steps" for the loop under test, "around" for those that hold it, "training" or "other"."""
         world = self.world
@@ -202,17 +209,15 @@ class Runtime:
             role == "steps"
             and world.forcing
             and isinstance(iterable, Sized)
-            and not isinstance(iterable, Tensor)
+            and not isinstance(iterable, Tensor | tuple)
         ):
             iterable = self._lengthened(label, iterable)
         try:
             iterator = iter(iterable)
         except Exception:
             iterator = iter(missing(label))
-        world.length = _SHORT_LOOP
-        return (
-            self.unpack(shape, element) for element in self._bounded(role, self._surviving(label, iterator))
-        )
+        elements = self._surviving(label, iterator, world.most_steps if role == "steps" else _SHORT_LOOP)
+        return (self.unpack(shape, element) for element in self._bounded(role, elements))
 
     def _lengthened(self, label: str, iterable: Any) -> Any:
         most = self.world.most_steps
@@ -223,14 +228,21 @@ class Runtime:
             return range(iterable.start, iterable.start + most * iterable.step, iterable.step)
         return itertools.islice(itertools.cycle(iterable), most) if len(iterable) else missing(label)
 
-    def _surviving(self, label: str, iterator: Iterator[Any]) -> Iterator[Any]:
-        try:
-            # Not `yield from`, which would close the user's generator when the loop is cut short.
-            for element in iterator:  # noqa: UP028
-                yield element
-        except Exception as error:
-            self.calls.weigh(error)
-            yield from (missing(label) for _ in range(self.world.readings_wanted))
+    def _surviving(self, label: str, iterator: Iterator[Any], length: int) -> Iterator[Any]:
+        """The elements, of which a stand-in gives `length`. If the iterator fails, stand-ins take over."""
+        while True:
+            self.world.length = length
+            try:
+                element = next(iterator)
+            except StopIteration:
+                return
+            except Exception as error:
+                self.calls.weigh(error)
+                iterator = iter(missing(label))
+                continue
+            finally:
+                self.world.length = _SHORT_LOOP
+            yield element
 
     def _bounded(self, role: str, elements: Iterable[Any]) -> Iterator[Any]:
         world = self.world
@@ -243,7 +255,9 @@ class Runtime:
             if role in ("steps", "around"):
                 if world.is_done() or idle > (_MOST_IDLE_TURNS if role == "steps" else _SHORT_LOOP):
                     return
-            elif turn >= (_SHORT_LOOP if role == "training" else _MOST_TURNS) or (time.monotonic() - start > _MOST_SECONDS and turn >= world.readings_wanted / 4):
+            elif turn >= (_SHORT_LOOP if role == "training" else _MOST_TURNS) or (
+                time.monotonic() - start > _MOST_SECONDS and turn >= world.readings_wanted / 4
+            ):
                 return
 
 

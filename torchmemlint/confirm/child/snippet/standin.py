@@ -27,6 +27,7 @@ class Trait:
     name: str
     owner: Trait | None = None
     is_module: bool = False
+    is_range: bool = False
     in_shared_memory: bool = False
     # The arguments of the unknown call that gave it, which it may wrap.
     wraps: tuple[Any, ...] = ()
@@ -114,11 +115,17 @@ class StandIn(Tensor):
     def __iter__(self) -> Iterator[Any]:
         self.world.guesses += 1
         for wrapped in self._trait.wraps[:1] if self._trait else ():
-            if isinstance(wrapped, Iterable) and not isinstance(wrapped, str | Tensor | nn.Module):
+            is_real = isinstance(wrapped, Iterable) and not isinstance(wrapped, str | Tensor | nn.Module)
+            if is_real or (isinstance(wrapped, StandIn) and wrapped._trait and wrapped._trait.is_range):
                 return iter(wrapped)
         if self._entries and 0 in self._entries and name_of(self) in self.world.notes.named("container"):
             return iter(list(self._entries.values()))
-        return (self.member(f"[{index}]") for index in range(self.world.length))
+        return self._elements()
+
+    def _elements(self) -> Iterator[Any]:
+        """Their number is settled when the first is asked for, as only then is it known by which loop."""
+        for index in range(self.world.length):
+            yield index if self._trait and self._trait.is_range else self.member(f"[{index}]")
 
     def __iadd__(self, other: Any) -> Any:
         if isinstance(other, list):

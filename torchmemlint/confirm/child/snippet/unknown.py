@@ -76,13 +76,12 @@ def call_unknown(label: str, callee: StandIn, args: tuple[Any, ...], kwargs: dic
     arguments = [callee, args, kwargs] if trait.owner else [args, kwargs]
     if has_graph([args, kwargs]):
         world.notes.name("passing", label)
-        if world.in_site and any(f"{label}.".startswith(f"{holder}.") for holder in world.holders):
-            world.notes.blind = f"`{label}` is out of sight, and may keep what it is given"
+        world.may_keep(label)
     takes_tensors = bool(direct_tensors([args, kwargs]))
     weights: list[Tensor] = []
     if _has_weights(label, trait, takes_tensors) and not trait.is_frozen() and torch.is_grad_enabled():
-        weights.append(trait.layer.weight)
-        world.notes.name("weights", label)
+        world.assumed.setdefault(("weights", label), trait.layer)
+        weights.append(world.assumed["weights", label].weight)
     elif args and all(isinstance(argument, str) for argument in args) and not kwargs:
         # A getter: the same name gives the same thing.
         return callee[", ".join(args)]
@@ -95,21 +94,22 @@ def call_unknown(label: str, callee: StandIn, args: tuple[Any, ...], kwargs: dic
 
 def _has_weights(label: str, trait: Trait, takes_tensors: bool) -> bool:
     world = StandIn.world
-    if label in world.trained:
+    if world.generous or label in world.trained:
         return True
     names = {part.strip("_") for part in label.split(".")[-2:]}
     is_module = any(owner.is_module for owner in trait.lineage()) or not names.isdisjoint(_CONVENTIONAL)
-    return takes_tensors and (world.generous or is_module)
+    return takes_tensors and is_module
 
 
-def backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
+def backward(loss: object, *args: Any, **kwargs: Any) -> None:
     """The source says that `loss` has a graph. If it has none here, the calls behind it get weights."""
-    if isinstance(loss, StandIn):
-        if loss.grad_fn is None:
-            loss.world.trained.update(loss._origins)
-            return
-        if not args and kwargs.get("gradient") is None:
-            loss = loss.mean()
+    if not isinstance(loss, Tensor) or not loss.requires_grad:
+        world = StandIn.world
+        world.trained.update(getattr(loss, "_origins", ()))
+        world.graphless_step = world.probe.steps
+        return
+    if isinstance(loss, StandIn) and not args and kwargs.get("gradient") is None:
+        loss = loss.mean()
     loss.backward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
@@ -127,5 +127,6 @@ def _is_module(value: object) -> bool:
     return isinstance(value, nn.Module)
 
 
-def live_argument(name: str) -> StandIn:
-    return stand_in(Trait(name), computed(name, (), [Trait(name).layer.weight]))
+def live_argument(name: str, function: str) -> StandIn:
+    with torch.enable_grad():
+        return stand_in(Trait(name), computed(name, (), [StandIn.world.assume_weight("live", function)]))

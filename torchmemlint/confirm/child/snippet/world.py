@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..plan import FEWEST_READINGS
 from ..probe import Probe
 from .notes import Notes
 
@@ -33,6 +34,8 @@ class World:
     forcing: bool = False
     # Give every unknown call weights, to learn whether the verdict hangs on them.
     generous: bool = False
+    # Which arm to take of an undecided `if` with alternatives, in place of the last.
+    arm: int | None = None
 
     notes: Notes = field(default_factory=Notes)
     # Counts the answers that stand-ins have made up, so that a condition can tell whether it used one.
@@ -43,6 +46,13 @@ class World:
     trained: set[str] = field(default_factory=set)
     # Whether stand-ins went into any computation, so that sizes are not the user's.
     sized: bool = False
+    # The weights that were made up, each with the kind of note and the label that tell of it.
+    assumed: dict[tuple[str, str], torch.nn.Linear] = field(default_factory=dict)
+    # The ids of the leaves behind the holder, where the gauge has one.
+    behind_holder: set[int] | None = None
+    had_a_choice: bool = False
+    # The last step in which the source ran a backward pass on something that had no graph here.
+    graphless_step: int = -1
     in_site: bool = False
     ran_with_grad: bool = False
     _first_step: float | None = None
@@ -50,6 +60,21 @@ class World:
     @property
     def most_steps(self) -> int:
         return self.readings_wanted * _STEPS_PER_READING
+
+    def assume_weight(self, kind: str, label: str) -> torch.Tensor:
+        if (kind, label) not in self.assumed:
+            with torch.inference_mode(False):
+                self.assumed[kind, label] = torch.nn.Linear(1, 1, bias=False, device=self.device)
+        return self.assumed[kind, label].weight
+
+    def sources(self) -> list[tuple[str, str]]:
+        behind = self.behind_holder
+        return [key for key, layer in self.assumed.items() if behind is None or id(layer.weight) in behind]
+
+    def may_keep(self, label: str) -> None:
+        """A call that was given a graph could not be run. If it is the holder's, nothing can be refuted."""
+        if self.in_site and any(f"{label}.".startswith(f"{holder}.") for holder in self.holders):
+            self.notes.blind = f"`{label}` could not be run, and may keep what it is given"
 
     def check_time(self) -> None:
         if time.monotonic() > self.deadline:
@@ -61,7 +86,10 @@ class World:
             self._first_step = time.monotonic()
         if probe.readings >= self.readings_wanted or probe.steps >= self.most_steps:
             return True
-        slow = self._first_step is not None and time.monotonic() - self._first_step > _PATIENCE_SECONDS
+        patience = (
+            0 if self._first_step is None else (time.monotonic() - self._first_step) / _PATIENCE_SECONDS
+        )
         if not probe.executions:
-            return slow or probe.steps > 3 * self.readings_wanted
-        return self.may_cut_short and slow and probe.readings >= _ENOUGH_READINGS
+            return patience > 1 or probe.steps > 3 * self.readings_wanted
+        enough = _ENOUGH_READINGS if patience < 3 else FEWEST_READINGS + 1
+        return self.may_cut_short and patience > 1 and probe.readings >= enough

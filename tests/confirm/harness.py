@@ -1,0 +1,83 @@
+"""Runs `torchmemlint confirm` as a user does."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+CASES = Path(__file__).parents[1] / "fixtures" / "cases"
+COMMAND = [sys.executable, "-m", "torchmemlint", "confirm"]
+CONFIRMING = ("grows", "raises", "peak", "time")
+# Two test processes share the cores.
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1"}
+
+
+@dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def report(self):
+        assert self.stdout, self.stderr
+        return json.loads(self.stdout)
+
+    def result(self, path, line=None, **members):
+        wanted = {"path": path, **({"line": line} if line else {}), **members}
+        (found,) = (result for result in self.report["results"] if wanted.items() <= result.items())
+        return found
+
+
+def confirm(folder, *arguments, device="cpu", environment=None):
+    options = ["--isolated", "--output-format", "json", "--device", device]
+    done = subprocess.run(
+        [*COMMAND, *options, *map(str, arguments)],
+        cwd=folder,
+        env={**ENVIRONMENT, **(environment or {})},
+        capture_output=True,
+        text=True,
+    )
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+
+
+def marked(folder, pattern):
+    """The path, line and match of each line whose comment starts with the pattern."""
+    return [
+        (path.relative_to(folder).as_posix(), number, match)
+        for path in sorted(folder.rglob("*.py"))
+        for number, line in enumerate(path.read_text(encoding="utf-8").split("\n"), 1)
+        if (match := re.search(f"  # {pattern}", line))
+    ]
+
+
+def at(places):
+    return [word for path, line, *_ in places for word in ("--at", f"{path}:{line}")]
+
+
+def expectations():
+    return [(path, line, match[1]) for path, line, match in marked(CASES, r"expect: (TML\d+)")]
+
+
+def expected_verdict(path, code):
+    """On the CPU."""
+    if code in ("TML201", "TML203", "TML204", "TML206"):
+        return "inconclusive"
+    special = {
+        "cat_without_graph.py": "peak",
+        "state_across_backward.py": "raises",
+        "fragments/state_from_parameters.py": "raises",
+        "retain_graph_needless.py": "peak",
+    }
+    peaks = ("TML106", "TML108", "TML301", "TML302", "TML303")
+    return special.get(path) or ("peak" if code in peaks else "time" if code == "TML202" else "grows")

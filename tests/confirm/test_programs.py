@@ -1,0 +1,258 @@
+"""`--run`: the program runs as it would, is stopped without harm, and leaves nothing behind."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+from confirm.harness import COMMAND, ENVIRONMENT, confirm, write
+
+ENDLESS = """
+    import atexit, itertools, signal
+    import torch
+    from steps import evaluate, score
+
+    def save(*_):
+        open("checkpoint", "w").write("overwritten")
+
+    atexit.register(save)
+    signal.signal(signal.SIGTERM, save)
+    signal.signal(signal.SIGINT, save)
+    model, teacher = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)
+    getattr(teacher, "_".join(["requires", "grad", ""]))(False)
+    total, targets, unseen = 0, [], []
+    try:
+        for step in itertools.count(1):
+            x = torch.randn(32, 64)
+            loss = model(x).sum()
+            loss.backward()
+            total += loss
+            targets.append(teacher(x))
+            score(model, x)
+            unseen.append(bytearray(200_000))
+            print("step", step)
+        evaluate(model, [])
+    finally:
+        save()
+"""
+STEPS = """
+    import torch
+    spreads = []
+
+    def score(model, x):
+        spreads.append(model(x).tanh().std())
+
+    def evaluate(model, loader):
+        total = 0
+        for x in loader:
+            total += model(x)
+"""
+
+
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("endless")
+    write(folder, {"train.py": ENDLESS, "steps.py": STEPS, "checkpoint": "precious"})
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    lines = ("--at", "steps.py:5", "--at", "steps.py:10")
+    outcome = confirm(folder, "train.py", *lines, "--steps", 30, "--run", sys.executable, "train.py")
+    return SimpleNamespace(outcome=outcome, folder=folder, before=before)
+
+
+def test_it_stops_after_the_steps_and_no_handler_saves(endless):
+    assert endless.outcome.status == 1
+    assert endless.outcome.stderr.splitlines()[-1] == "step 30"
+    # A flagged module leaves no instrumented bytecode either.
+    assert {path.name: path.read_bytes() for path in endless.folder.iterdir()} == endless.before
+
+
+def test_each_line_gets_its_own_growth(endless):
+    total, spreads = endless.outcome.result("train.py", 19), endless.outcome.result("steps.py", 5)
+    activations = 2 * 32 * 64 * 4
+    assert (total["verdict"], spreads["verdict"]) == ("grows", "grows")
+    assert total["host_bytes_per_step"] < activations < spreads["host_bytes_per_step"] < 2 * activations
+
+
+def test_a_model_frozen_out_of_sight_refutes_the_finding(endless):
+    result = endless.outcome.result("train.py", 20)
+    assert (result["code"], result["verdict"], result["host_bytes_per_step"]) == ("TML102", "none", 0)
+    assert result["payload"]["host_bytes_per_step"] == 32 * 64 * 4
+
+
+def test_a_line_that_never_ran_is_inconclusive(endless):
+    result = endless.outcome.result("steps.py", 10)
+    assert (result["verdict"], result["host_bytes_per_step"]) == ("inconclusive", None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an exact count of the heap")
+def test_growth_that_no_finding_explains_is_told_apart(endless):
+    (growth,) = endless.outcome.report["unexplained"]
+    assert growth["host_bytes_per_step"] == pytest.approx(200_000, rel=0.1)
+
+
+SELF_AWARE = """
+    \"\"\"The docstring.\"\"\"
+    import json, sys, weakref
+    import torch
+
+    def step(x):
+        \"\"\"One step.\"\"\"
+        latest["out"] = model(x).tanh()
+        return sys._getframe().f_lineno
+
+    torch.manual_seed(0)
+    model, latest, alive = torch.nn.Linear(4, 4), {}, []
+    for _ in range(10):
+        line = step(torch.randn(2, 4))
+        latest["out"].sum().backward()
+        alive.append(weakref.ref(latest["out"]))
+    print(json.dumps([
+        [__name__, __doc__, __file__, __package__, __spec__ and __spec__.name, sys.argv, sys.path],
+        [line, step.__doc__, sum(ref() is not None for ref in alive)],
+        [model.weight.grad.tolist(), torch.rand(1).item()],
+    ]))
+    sys.exit(int(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize(("start", "status"), [(["pkg/__main__.py"], 0), (["-m", "pkg"], 3)])
+def test_the_program_sees_no_difference(tmp_path, start, status):
+    write(tmp_path, {"pkg/__init__.py": "", "pkg/__main__.py": SELF_AWARE})
+    arguments = [*start, str(status), "--steps"]
+    alone = subprocess.Popen(
+        [sys.executable, *arguments], cwd=tmp_path, stdout=subprocess.PIPE, env=ENVIRONMENT
+    )
+    outcome = confirm(
+        tmp_path, "--python", sys.executable, "--at", "pkg/__main__.py:7", "--run", "python", *arguments
+    )
+    (printed,) = (line for line in outcome.stderr.splitlines() if line.startswith("[["))
+    assert json.loads(printed) == json.loads(alone.communicate()[0])
+    assert outcome.result("pkg/__main__.py")["verdict"] == "none"
+    assert (outcome.status, "failed with status 3" in outcome.stderr) == (2 if status else 0, bool(status))
+
+
+DISTRIBUTED = """
+    import os
+    import torch
+    from torch import distributed
+
+    distributed.init_process_group("gloo")
+    rank = distributed.get_rank()
+    open(f"{os.getpid()}.pid", "w").close()
+    model = torch.nn.Linear(4, 4).requires_grad_(rank == 0)
+    outputs = []
+    try:
+        while True:
+            outputs.append(model(torch.ones(4)))
+            distributed.barrier()
+    finally:
+        open("checkpoint", "w").close()
+"""
+
+
+def wait_until(condition):
+    for _ in range(2400):
+        if condition():
+            return
+        time.sleep(0.05)
+    pytest.fail("it never happened")
+
+
+def is_gone(folder):
+    listing = subprocess.run(["ps", "-A", "-o", "pid=,stat="], capture_output=True, text=True, check=True)
+    alive = {line.split()[0] for line in listing.stdout.splitlines() if "Z" not in line}
+    return alive.isdisjoint(path.stem for path in folder.glob("*.pid"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+def test_torchrun_gives_a_result_for_each_rank(tmp_path):
+    write(tmp_path, {"train.py": DISTRIBUTED})
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch = [
+        "torchrun",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+        "train.py",
+    ]
+    options = ["--python", sys.executable, "--at", "train.py:12", "--steps", 10]
+    outcome = confirm(tmp_path, *options, "--run", *launch, environment={"GLOO_SOCKET_IFNAME": "lo"})
+    assert [(it["rank"], it["verdict"]) for it in outcome.report["results"]] == [(0, "grows"), (1, "none")]
+    assert len(list(tmp_path.glob("*.pid"))) == 2
+    wait_until(lambda: is_gone(tmp_path))
+    assert not (tmp_path / "checkpoint").exists()
+
+
+WAITING = """
+    import os, subprocess, sys, time
+    helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
+    try:
+        for process in (helper.pid, os.getpid()):
+            open(f"{process}.pid", "w").close()
+        time.sleep(600)
+    finally:
+        open("checkpoint", "w").close()
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends signals")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_an_interrupt_leaves_no_process(tmp_path, name):
+    write(tmp_path, {"wait.py": WAITING})
+    command = [*COMMAND, "--at", "wait.py:6", "--run", sys.executable, "wait.py"]
+    environment = {**ENVIRONMENT, "TMPDIR": str(tmp_path)}
+    # A shell that starts the tests in the background has them ignore SIGINT.
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    parent = subprocess.Popen(command, cwd=tmp_path, env=environment, preexec_fn=restore)
+    wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
+    parent.send_signal(getattr(signal, name))
+    assert parent.wait() == (-signal.SIGKILL if name == "SIGKILL" else 130)
+    wait_until(lambda: is_gone(tmp_path))
+    assert not (tmp_path / "checkpoint").exists()
+
+
+def test_the_timeout_ends_a_program_that_takes_no_steps(tmp_path):
+    write(tmp_path, {"wait.py": "import time\ntime.sleep(600)\nkept = []"})
+    outcome = confirm(tmp_path, "--timeout", 1, "--at", "wait.py:3", "--run", sys.executable, "wait.py")
+    assert (outcome.status, outcome.result("wait.py")["verdict"]) == (0, "inconclusive")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="the limit needs a count of resident memory")
+def test_the_memory_limit_ends_a_program(tmp_path, monkeypatch, capsys):
+    from torchmemlint.cli.confirm import main
+
+    write(tmp_path, {"eat.py": "import time\nkept = b'x' * 150_000_000\ntime.sleep(600)"})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torchmemlint.confirm.programs.available_memory", lambda: 100_000_000)
+    main(["--at", "eat.py:3", "--run", sys.executable, "eat.py"])
+    assert "stopped at the memory limit of 80 MB" in capsys.readouterr().out
+
+
+def test_the_environment_keeps_its_own_sitecustomize(tmp_path):
+    write(
+        tmp_path,
+        {"site/sitecustomize.py": "MINE = True", "a.py": "import sitecustomize\nprint(sitecustomize.MINE)"},
+    )
+    environment = {"PYTHONPATH": str(tmp_path / "site")}
+    outcome = confirm(tmp_path, "--at", "a.py:2", "--run", sys.executable, "a.py", environment=environment)
+    assert (outcome.status, outcome.stderr) == (0, "True\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["no-such-program"], "cannot run `no-such-program`"),
+        ([sys.executable, "-I", "a.py"], "no -I, -E or -S"),
+    ],
+)
+def test_a_command_that_cannot_be_watched_is_an_error(tmp_path, command, message):
+    write(tmp_path, {"a.py": "kept = []"})
+    outcome = confirm(tmp_path, "--at", "a.py:1", "--run", *command)
+    assert (outcome.status, outcome.stdout) == (2, "")
+    assert message in outcome.stderr

@@ -1,0 +1,101 @@
+"""What a snippet keeps, assumes and may not do. A comment gives each line's verdict and a part of its reason."""
+
+import json
+import shutil
+import socket
+from types import SimpleNamespace
+
+import pytest
+from confirm.harness import CASES, at, confirm, marked, write
+
+PROGRAMS = CASES.parent / "confirm" / "snippets"
+LINES = [
+    (path, line, *match.groups()) for path, line, match in marked(PROGRAMS, "(grows|none|inconclusive): (.*)")
+]
+CELLS = [
+    "%matplotlib inline\nimport torch\nnet = torch.nn.Linear(4, 4)",
+    "total = 0\nfor _ in range(50):\n    loss = net(torch.ones(4)).sum()\n    loss.backward()\n    total += loss",
+]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    project = shutil.copytree(PROGRAMS, tmp_path_factory.mktemp("snippets") / "project")
+    folder = tmp_path_factory.mktemp("untouched")
+    (folder / "precious").write_text("kept")
+    cells = [
+        {"cell_type": "markdown", "source": "# Title"},
+        *({"cell_type": "code", "source": cell} for cell in CELLS),
+    ]
+    (project / "study.ipynb").write_text(json.dumps({"cells": cells}))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        for path in project.glob("*.py"):
+            text = path.read_text().replace("FOLDER", folder.as_posix())
+            path.write_text(text.replace("PORT", str(server.getsockname()[1])))
+        files = sorted(project.rglob("*"))
+        outcome = confirm(project, "study.ipynb", "--steps", 24, "--at", "study.ipynb:cell3:5", *at(LINES))
+        yield SimpleNamespace(outcome=outcome, folder=folder, server=server, project=project, files=files)
+
+
+@pytest.mark.parametrize(("path", "line", "verdict", "phrase"), LINES)
+def test_verdict(run, path, line, verdict, phrase):
+    result = run.outcome.result(path, line)
+    assert (result["verdict"], phrase in result["reason"]) == (verdict, True), result
+
+
+def test_a_snippet_has_no_side_effect(run):
+    assert run.outcome.result("side_effects.py")["verdict"] == "grows"
+    assert [(path.name, path.read_text()) for path in run.folder.iterdir()] == [("precious", "kept")]
+    assert sorted(run.project.rglob("*")) == run.files
+    assert "a snippet's output" not in run.outcome.stdout + run.outcome.stderr
+    run.server.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        run.server.accept()
+
+
+def test_assumptions_name_what_was_made_up(run):
+    def assumptions(phrase):
+        (line,) = (line for path, line, _, text in LINES if (path, text) == ("context.py", phrase))
+        return " ".join(run.outcome.result("context.py", line)["assumptions"])
+
+    assert "a small trainable module stands in for `objective`" in assumptions("`history`")
+    assert "taken as true: `step % options.log_every == 0`" in assumptions("`history`")
+    assert "taken as true: `options.loss == 'plain'`" in assumptions("`smooth`")
+    assert "Stand-in sizes were given to `torch.nn.Linear`" in assumptions("`self.mean`")
+
+
+def test_notebook_lines_count_within_their_cell(run):
+    flagged, given = (run.outcome.result("study.ipynb", code=code) for code in ("TML101", None))
+    assert [(it["cell"], it["line"], it["verdict"]) for it in (flagged, given)] == [(3, 5, "grows")] * 2
+    assert flagged["fixed"]["verdict"] == "none"
+
+
+def test_a_snippet_that_hangs_loses_only_itself(tmp_path):
+    loop = "import torch\nw = torch.ones(1, requires_grad=True)\nkept = []\nfor _ in range(50):\n"
+    write(
+        tmp_path,
+        {
+            "hangs.py": loop + "    kept.append(sum(range(10**14)))",
+            "leaks.py": loop + "    kept.append(w * 2)",
+        },
+    )
+    outcome = confirm(tmp_path, "--timeout", 3, "--steps", 8, "--at", "hangs.py:5", "--at", "leaks.py:5")
+    assert "--timeout" in outcome.result("hangs.py", verdict="inconclusive")["reason"]
+    assert outcome.result("leaks.py")["verdict"] == "grows"
+
+
+def test_without_torch_it_says_what_to_install(tmp_path):
+    write(
+        tmp_path, {"bare/torch.py": "raise ModuleNotFoundError('No module named torch')", "a.py": "kept = []"}
+    )
+    outcome = confirm(tmp_path, "--at", "a.py:1", environment={"PYTHONPATH": str(tmp_path / "bare")})
+    assert (outcome.status, outcome.stdout) == (2, "")
+    assert "pip install torch" in outcome.stderr
+    assert "--python" in outcome.stderr
+
+
+def test_asking_for_a_gpu_that_is_not_there_is_an_error(tmp_path):
+    write(tmp_path, {"a.py": "kept = []"})
+    outcome = confirm(tmp_path, "--at", "a.py:1", device="cuda", environment={"CUDA_VISIBLE_DEVICES": ""})
+    assert (outcome.status, outcome.stdout) == (2, "")
+    assert "no such GPU" in outcome.stderr
