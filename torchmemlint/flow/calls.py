@@ -8,6 +8,7 @@ from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.opaque import unseen_call
 from torchmemlint.flow.torch_library import call_library, wrap_in_mode
 from torchmemlint.flow.values import UNSET, Guard, Kind, Op, Value, alternatives
+from torchmemlint.knowledge import frameworks
 from torchmemlint.knowledge.conventions import LOSS_NAME, MODEL_NAME
 from torchmemlint.syntax import nodes as n
 
@@ -64,6 +65,16 @@ def _call_attribute(m: Machine, func: n.Attr, receiver: Value, arguments: Argume
     cls = holder if holder.kind is Kind.CLASS else holder.cls
     is_own = cls is not None and classes.find_method(m, cls, name) is not None
     if holder.kind is Kind.MODULE and name in ("forward", "train", "eval", "to"):
+        is_own = False
+    if name in frameworks.WRAPPING_METHODS and any(
+        v.identity.kind is Kind.MODULE for v in arguments.positional
+    ):
+        is_own = is_own and holder is m.frame.receiver
+    if (
+        name == "backward"
+        and holder.kind is not Kind.CLASS
+        and any(v.source or v.hint for v in arguments.positional[:1])
+    ):
         is_own = False
     if holder.kind is Kind.CLASS and name == "apply" and not is_own:
         return _apply_function(m, arguments)

@@ -28,9 +28,8 @@ def choose(m: Machine, test: n.Expr, then: Callable[[], object], otherwise: Call
         test, holds = test.operand, not holds
     value = m.evaluate(test)
     subject = _tensor_test_subject(test)
-    if isinstance(test, n.Compare) and test.op in ("IsNot", "NotEqual") and value.const is UNSET:
-        holds = not holds
-    key = _key(m, test, value)
+    key, affirms = value.states or (value, True)
+    holds = holds == affirms
     settled = truth(value)
     if settled is None:
         settled = next((guard.holds for guard in m.context.guards if guard.key == key), None)
@@ -42,7 +41,7 @@ def choose(m: Machine, test: n.Expr, then: Callable[[], object], otherwise: Call
 
     def side(follow: Callable[[], object], test_holds: bool) -> tuple[Guard, Callable[[], object]]:
         def run() -> None:
-            if subject and not test_holds:
+            if subject and test_holds != affirms:
                 _narrow_to_other_than_tensor(m, subject)
             if key is m.training and not test_holds and m.context.grad:
                 # Code for evaluation mode is usually called with gradients off.
@@ -57,18 +56,6 @@ def choose(m: Machine, test: n.Expr, then: Callable[[], object], otherwise: Call
 
 def truth(value: Value) -> bool | None:
     return None if value.const is UNSET else bool(value.const)
-
-
-def _key(m: Machine, test: n.Expr, value: Value) -> object:
-    """Equal for two tests that must come out the same."""
-    if value.label == "has device":
-        return value.label
-    if isinstance(test, n.Compare) and test.op in ("Is", "IsNot", "Equal", "NotEqual"):
-        left, right = m.frame.seen[test.left], m.frame.seen[test.right]
-        if right.const is not UNSET:
-            return ("is None", left) if right.is_none else ("equals", left, right.const)
-        return ("equals", left, right)
-    return value
 
 
 def _is_type_test(test: n.Expr) -> bool:

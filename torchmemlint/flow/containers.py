@@ -165,7 +165,7 @@ def _stored_item(m: Machine, container: Value, key: object) -> Value:
         key += len(items)
     if key in items and (found := m.read(items[key])):
         return found
-    if key is not UNSET and container.rest is None:
+    if key is not UNSET and (container.rest is None or container.rest.kind is Kind.PLAIN):
         if container.kind not in CONTAINERS:
             return unseen_member(m, container, key)
         container.is_exact = False
@@ -177,7 +177,13 @@ def _stored_item(m: Machine, container: Value, key: object) -> Value:
         options = [container.rest]
     found = any_of(m, options)
     if found.kind is Kind.PLAIN:
-        return m.make(Kind.PLAIN, Op.VIEW, [container])
+        # Numbers now, but an earlier step may have added tensors to them.
+        may_change = (
+            m.context.loop is not None
+            and container.born < m.context.loop.start
+            and container.label != "tuple"
+        )
+        return m.make(Kind.UNKNOWN if may_change else Kind.PLAIN, Op.VIEW, [container])
     found = alias(m, found, container)
     if key is not UNSET and container.kind is Kind.DICT and found.source:
         # Some member has a graph, but this one need not.
@@ -200,7 +206,7 @@ def unseen_member(m: Machine, value: Value, key: object) -> Value:
     is_output = value.op in (Op.FORWARD, Op.CARRY) or (value.source is not None and key in LIVE_OUTPUTS)
     member = m.make(Kind.UNKNOWN, Op.VIEW if is_main and is_output else Op.MEMBER, [value])
     member.label = key if isinstance(key, str) else ""
-    member.is_wide = value.is_wide and key != "loss" and is_main
+    member.is_wide = value.is_wide and key != "loss" and (is_main or key is UNSET)
     member.place, member.loaded_in = value.place, value.loaded_in
     member.counts = value.counts if value.op is Op.ITEM else 0
     return member

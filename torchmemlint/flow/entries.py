@@ -11,7 +11,7 @@ from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.project import Project
 from torchmemlint.flow.steps import repeat
 from torchmemlint.flow.trace import Trace
-from torchmemlint.flow.values import Context, Kind, Value
+from torchmemlint.flow.values import CONTAINERS, Context, Kind, Value, alternatives
 from torchmemlint.knowledge import frameworks
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 from torchmemlint.knowledge.frameworks import Hook
@@ -25,20 +25,29 @@ def follow_entries(project: Project, max_layer_bytes: int, use_gate: bool) -> It
     worthwhile = gate.worthwhile
     owners = {block: owner for owner, block in module.routines}
     entered: dict[Block, bool] = {}
+    abridged: set[Block] = set()
     if not use_gate or any(block in worthwhile for block in module.script):
         m = Interpreter(project)
         _follow_script(m)
-        yield _finish(m, entered)
+        yield _finish(m, entered, abridged)
     for block in gate.callers_first():
-        if (use_gate and block not in worthwhile) or _is_covered(block, entered) or gate.is_repetitive(block):
+        is_covered = _is_covered(block, entered)
+        if (
+            (use_gate and block not in worthwhile)
+            or (is_covered and block not in abridged)
+            or gate.is_repetitive(block)
+        ):
             continue
         m = Interpreter(project)
+        if is_covered:
+            # Only the branches that its callers skip are wanted, and they have shown its grad mode.
+            m.context = m.context._replace(grad=None)
         owner = owners[block]
         _follow_routine(m, names.define(m, owner or block), block)
         for cell in m.scope_of(module).cells.values():
             if cell.value and cell.value.kind not in (Kind.LIBRARY, Kind.FUNCTION, Kind.CLASS):
                 m.escape(cell.value, "outlives")
-        yield _finish(m, entered)
+        yield _finish(m, entered, abridged)
 
 
 def _is_covered(block: Block, entered: dict[Block, bool]) -> bool:
@@ -46,7 +55,9 @@ def _is_covered(block: Block, entered: dict[Block, bool]) -> bool:
     if block not in entered or block.name == "__init__":
         return False
     trains_once = "backward" in block.words and not block.words & {"for", "while"}
-    return entered[block] or not (trains_once or block.name == "forward" or block.name in frameworks.STEP_NAMES)
+    return entered[block] or not (
+        trains_once or block.name == "forward" or block.name in frameworks.STEP_NAMES
+    )
 
 
 def _follow_script(m: Machine) -> None:
@@ -62,7 +73,7 @@ def _follow_script(m: Machine) -> None:
             m.run(block.statements)
 
 
-def _finish(m: Machine, entered: dict[Block, bool]) -> Trace:
+def _finish(m: Machine, entered: dict[Block, bool], abridged: set[Block]) -> Trace:
     for engine in m.engines:
         _follow_engine(m, engine)
     followed: set[Block] = set()
@@ -75,6 +86,7 @@ def _finish(m: Machine, entered: dict[Block, bool]) -> Trace:
                         _follow_routine(m, closure, block)
     for block, in_loop in m.entered.items():
         entered[block] = entered.get(block, False) or in_loop
+    abridged |= m.abridged
     m.trace.entered = frozenset(m.entered)
     return m.trace
 
@@ -116,6 +128,7 @@ def _follow_routine(m: Machine, defined: Value, block: Block) -> None:
     code = functions.definition(m, function)
     if code is None:
         return
+    m.trains = "backward" in block.words
     grad = hook.grad if hook else None if _may_run_without_grad(m, defined, block) else m.context.grad
     with m.within(m.context._replace(grad=grad)):
         m.node = code
@@ -127,6 +140,8 @@ def _follow_routine(m: Machine, defined: Value, block: Block) -> None:
 def _may_run_without_grad(m: Machine, defined: Value, block: Block) -> bool:
     """Something that names it, in this file or in a base class, turns gradients off."""
     module = m.project.main
+    if "backward" in block.words:
+        return False
     others = list(module.mentions.get(block.name, []))
     if defined.kind is Kind.CLASS:
         ancestors = classes.class_blocks(m, defined)[1:]
@@ -168,8 +183,9 @@ def _step(m: Machine, function: Value, code: n.Function, hook: Hook | None) -> N
 
 
 def _backpropagate(m: Machine, result: Value) -> None:
-    kind = result.identity.kind
-    if kind in (Kind.DICT, Kind.LIST):
-        result = containers.item(m, result, "loss" if kind is Kind.DICT else 0)
-    if result.kind is not Kind.PLAIN:
-        autograd.backward(m, result, is_receiver=False)
+    options = alternatives(result)
+    for loss in options if any(option.kind in CONTAINERS for option in options) else [result]:
+        if loss.kind in CONTAINERS:
+            loss = containers.item(m, loss, "loss" if loss.kind is Kind.DICT else 0)
+        if loss.kind is not Kind.PLAIN:
+            autograd.backward(m, loss)

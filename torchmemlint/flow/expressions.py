@@ -34,6 +34,7 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], object]] = {
 }
 _OPS = {"Add": Op.SUM, "Multiply": Op.SCALE, "Divide": Op.SCALE}
 _NOT_DIFFERENTIABLE = ("BitAnd", "BitOr", "BitXor", "FloorDivide", "LeftShift", "RightShift")
+_EQUALITIES = ("Is", "IsNot", "Equal", "NotEqual")
 _COLLECTORS = ("sum", "list", "tuple")
 
 
@@ -74,8 +75,10 @@ def _fold(op: str, left: object, right: object) -> object:
 def _join_lists(m: Machine, op: str, left: Value, right: Value) -> Value:
     sides = [side for side in (left, right) if op == "Add" or side.identity.kind is Kind.LIST]
     exact = [containers.exact_members(m, side) for side in sides]
-    if op == "Add" and all(side.identity.label == "tuple" for side in sides) and None not in exact:
-        return containers.new_list(m, [member for members in exact for member in members or []], "tuple")
+    if op == "Add" and None not in exact:
+        return containers.new_list(
+            m, [each for members in exact for each in members or []], left.identity.label
+        )
     result = containers.list_of(m, None)
     for side in sides:
         containers.add(m, result, containers.item(m, side))
@@ -197,7 +200,7 @@ def _logical(m: Machine, node: n.Logical) -> Value:
 def _compare(m: Machine, node: n.Compare) -> Value:
     left, right = m.evaluate(node.left), m.evaluate(node.right)
     m.node = node
-    if node.op in ("Is", "IsNot", "Equal", "NotEqual"):
+    if node.op in _EQUALITIES:
         affirms = node.op in ("Is", "Equal")
         if left.const is not UNSET and right.const is not UNSET:
             return m.constant((left.const == right.const) == affirms)
@@ -213,8 +216,13 @@ def _compare(m: Machine, node: n.Compare) -> Value:
     is_tensor = node.op not in ("Is", "IsNot", "In", "NotIn") and Kind.TENSOR in (left.kind, right.kind)
     result = tensors.cut(m, [left, right], Kind.TENSOR if is_tensor else Kind.UNKNOWN)
     result.called = "compare"
-    if "cuda" in (left.const, right.const):
-        result.label = "has device"
+    if node.op in _EQUALITIES:
+        key = (
+            ("is None", left)
+            if right.is_none
+            else ("equals", left, right if right.const is UNSET else right.const)
+        )
+        result.states = ("has device" if right.const == "cuda" else key, node.op in ("Is", "Equal"))
     return result
 
 
@@ -222,7 +230,10 @@ def _unary(m: Machine, node: n.Unary) -> Value:
     operand = m.evaluate(node.operand)
     m.node = node
     if node.op == "Not":
-        return m.constant(UNSET if operand.const is UNSET else not operand.const)
+        negation = m.constant(UNSET if operand.const is UNSET else not operand.const)
+        key, affirms = operand.states or (operand, True)
+        negation.states = (key, not affirms) if operand.const is UNSET else None
+        return negation
     if isinstance(operand.const, (int, float)) and node.op == "Minus":
         return m.constant(-operand.const)
     if node.op == "Plus" or operand.kind is Kind.PLAIN:

@@ -39,7 +39,12 @@ class Facts:
 
     @cached_property
     def all_leaks(self) -> list[Leak]:
-        return list(self._finder.find())
+        leaks = list(self._finder.find())
+        # A holder that is fed from another which leaks already is no second cause.
+        innermost: dict[Value, int] = {}
+        for leak in leaks:
+            innermost[leak.source] = max(innermost.get(leak.source, 0), leak.loop.start)
+        return [leak for leak in leaks if leak.loop.start == innermost[leak.source]]
 
     @cached_property
     def leaks(self) -> list[Leak]:

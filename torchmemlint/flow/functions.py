@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-from torchmemlint.flow import containers, names
+from torchmemlint.flow import budget, containers, names
 from torchmemlint.flow.grad_mode import decorated_grad, grad_switch
 from torchmemlint.flow.joins import either, merge
 from torchmemlint.flow.machine import Arguments, Exits, Machine
 from torchmemlint.flow.opaque import unseen_call
-from torchmemlint.flow.values import UNSET, enclosing_loops, Frame, Kind, Value
+from torchmemlint.flow.trace import Backward
+from torchmemlint.flow.values import UNSET, Frame, Kind, Value
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 from torchmemlint.syntax import nodes as n
 
-# Past these limits a call is treated as unknown, which keeps the work per entry point bounded.
-MAX_DEPTH = 10
-MAX_FOREIGN_DEPTH = 5
-MAX_STATEMENTS = 6000
-MAX_FOREIGN_STATEMENTS = 3000
-
-_NOT_FOLLOWED = ("abstractmethod", "overload", "triton")
+_WORTH_A_VISIT = frozenset({"load", "empty_cache", "cuda", "backward", "LBFGS"})
 
 
 def definition(m: Machine, function: Value) -> n.Function | None:
@@ -26,21 +21,6 @@ def definition(m: Machine, function: Value) -> n.Function | None:
         if lowered and isinstance(lowered[0], n.Function):
             function.function = lowered[0]
     return function.function
-
-
-def can_follow(m: Machine, function: Value) -> bool:
-    if function.scope is None or len(m.stack) >= MAX_DEPTH:
-        return False
-    if function.block and any(word in function.block.decorator_code for word in _NOT_FOLLOWED):
-        return False
-    if function.scope.module is m.project.main:
-        affordable = m.spent < MAX_STATEMENTS
-    else:
-        main = m.project.main.source
-        foreign_depth = sum(caller.line.source is not main for caller in m.stack)
-        affordable = m.spent < MAX_FOREIGN_STATEMENTS and foreign_depth < MAX_FOREIGN_DEPTH
-    code = definition(m, function) if affordable else None
-    return code is not None and m.stack.count(code) < 2
 
 
 def follow(
@@ -54,16 +34,17 @@ def follow(
         {**(function.bound_keywords or {}), **arguments.keywords},
         arguments.spread,
     )
-    if not can_follow(m, function):
-        return unseen_call(m, function.label, arguments)
+    if not budget.allows(m, function, arguments) or definition(m, function) is None:
+        return _unfollowed(m, function, arguments)
     code, scope = function.function, function.scope
     assert code and scope
     frame = Frame(scope.module, code, scope, m.here(), m.tick(), owner_class=function.cls, is_hook=is_hook)
     frame.in_forward = is_forward or m.frame.in_forward
     frame.receiver = function.bound[0].identity if function.bound and function.cls else None
     if block and scope.module is m.project.main and not m.is_earlier:
-        in_step = any(loop.over != "calls" or loop.hook for loop in enclosing_loops(m.context))
-        m.entered[block] = m.entered.get(block, False) or in_step
+        m.entered[block] = m.entered.get(block, False) or budget.is_in_step(m)
+    if m.frame.module is m.project.main:
+        m.spent_abroad = 0
     grad = function.grad if function.grad is not UNSET else decorated_grad(m, code, scope)
     context = m.context._replace(frame=frame)
     with m.within(context if grad is UNSET else context._replace(grad=grad)):
@@ -72,8 +53,24 @@ def follow(
             _watch_cache(m, code, scope)
         result = _run_body(m, code)
     frame.end = m.tick()
+    if block in m.entered and any(
+        _WORTH_A_VISIT & statement.line.block.words for statement in frame.specialised
+    ):
+        m.abridged.add(block)
     if scope.module is m.project.main:
         m.trace.returns.append((frame, containers.bundle(m, result)))
+    return result
+
+
+def _unfollowed(m: Machine, function: Value, arguments: Arguments) -> Value:
+    """Its text still shows whether it may freeze a model or backpropagate."""
+    words = function.block.words if function.block else frozenset()
+    result = unseen_call(m, function.label, arguments)
+    if words & {"requires_grad", "requires_grad_"}:
+        for value in [result, *arguments.all()]:
+            value.identity.is_partly_frozen = True
+    if words & {"backward", "grad"} and result.parents:
+        m.trace.backwards.append(Backward(m.here(), result, False, "maybe"))
     return result
 
 

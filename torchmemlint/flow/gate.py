@@ -38,7 +38,11 @@ class Gate:
 
     @cached_property
     def _promising(self) -> set[Block]:
-        return {block for block in [*self._module.script, *self._owners] if self._signs.can_hold_finding(block, self._owners.get(block))}
+        return {
+            block
+            for block in [*self._module.script, *self._owners]
+            if self._signs.can_hold_finding(block, self._owners.get(block))
+        }
 
     def is_repetitive(self, block: Block) -> bool:
         """It only calls what other entry points have called, as the factories of a model zoo do."""
@@ -95,4 +99,6 @@ class Gate:
             return self._targets[node]
         called = set(_CALLED.findall(node.code)) - self._classes
         is_step = node.name in _CALLED_IMPLICITLY or node.name in frameworks.STEP_NAMES
-        return [each for each in self._successors(node) if each in called or (is_step and isinstance(each, tuple))]
+        return [
+            each for each in self._successors(node) if each in called or (is_step and isinstance(each, tuple))
+        ]

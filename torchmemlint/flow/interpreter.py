@@ -24,6 +24,7 @@ class Interpreter(Machine):
             if not self.reachable:
                 break
             self.spent += len(self.stack) > 1 or self.is_earlier or (self.runs_script and bool(self.stack))
+            self.spent_abroad += self.context.frame.module is not self.project.main
             self.statement = self.node = statement
             EXECUTORS[type(statement)](self, statement)
         self.statement = outer

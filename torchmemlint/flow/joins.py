@@ -14,7 +14,9 @@ def either(m: Machine, options: Sequence[Value], guard: object = None) -> Value:
     first = distinct[0]
     if len(distinct) == 1 or (first.const is not UNSET and all(_same_constant(first, o) for o in distinct)):
         return first
-    link = Link.OPAQUE if len(distinct) <= 4 and _one_cuts_another(distinct) else Link.GRAPH
+    # An unknown function that is applied only if one was given is not there to cut the graph.
+    is_optional = isinstance(guard, tuple) and guard[0] == "is None" and guard[1] not in distinct
+    link = Link.OPAQUE if len(distinct) <= 4 and _one_cuts_another(distinct, is_optional) else Link.GRAPH
     value = m.make(Kind.UNKNOWN, Op.JOIN, distinct, link)
     value.guard = guard if len(distinct) == 2 else None
     real = [option for option in distinct if not option.is_none] or distinct
@@ -28,15 +30,15 @@ def either(m: Machine, options: Sequence[Value], guard: object = None) -> Value:
     places = {option.place for option in real}
     value.place = "device" if "device" in places else places.pop() if len(places) == 1 else None
     value.counts = max(option.counts for option in distinct)
+    if isinstance(guard, tuple) and guard[0] == "is None" and guard[1].op is Op.CARRY:
+        first.initialises |= guard[1].carries
     value.is_wide = all(option.is_wide for option in real)
     value.label = (
         next((option.label for option in real if option.label), "") if value.kind in DATA_KINDS else ""
     )
     value.over = next((option.over for option in real if option.over != "anything"), "anything")
     if value.carries:
-        _note_breaks_in_chains(
-            value, distinct, initialises=isinstance(guard, tuple) and guard[0] == "is None"
-        )
+        _note_breaks_in_chains(value, distinct)
     return value
 
 
@@ -44,27 +46,26 @@ def _same_constant(one: Value, other: Value) -> bool:
     return type(one.const) is type(other.const) and one.const == other.const
 
 
-def _one_cuts_another(options: list[Value]) -> bool:
+def _one_cuts_another(options: list[Value], is_optional: bool) -> bool:
     """As in `if flag: x = x.detach()`, after which `x` cannot be said to carry a graph."""
     for option in options:
         is_cut = False
         for _ in range(5):
             if not option.parents or option.op in (Op.JOIN, Op.CARRY):
                 break
-            is_cut |= option.link is not Link.GRAPH
+            is_cut |= option.link is Link.DATA or (option.link is Link.OPAQUE and not is_optional)
             option = option.parents[0]
             if is_cut and option in options and option.kind is not Kind.PLAIN:
                 return True
     return False
 
 
-def _note_breaks_in_chains(value: Value, options: list[Value], initialises: bool) -> None:
+def _note_breaks_in_chains(value: Value, options: list[Value]) -> None:
     for option in options:
         lacking = value.carries & ~option.carries
         # A path that derives from a carry without its graph has detached it.
         value.carries &= ~(lacking & option.touches) if option.identity.kind is not Kind.PLAIN else -1
-        if not initialises:
-            value.resets |= lacking
+        value.resets |= lacking & ~option.initialises
 
 
 def merge(m: Machine, states: list[Changes], guard: object = None) -> None:

@@ -72,6 +72,9 @@ class Machine(ABC):
         self.stack: list[n.Function] = []
         # Statements followed inside calls, which is what the budget limits.
         self.spent = 0
+        self.spent_abroad = 0
+        # The entry point runs a backward pass itself, so all of it may be a step.
+        self.trains = False
         # How many times over the current statement is followed, by loops taken member by member.
         self.unrolled = 1
         # The generator expression that the current call collects.
@@ -79,8 +82,10 @@ class Machine(ABC):
         self.is_earlier = False
         # Functions of the checked file that were followed, and whether inside a loop.
         self.entered: dict[Block, bool] = {}
+        # Those in which a constant ruled out a branch that may hold a finding.
+        self.abridged: set[Block] = set()
         self.closures: list[Value] = []
-        # Submodules whose constructors are followed only if they are used, with their arguments.
+        # Instances whose constructors are followed only if they are used, with their arguments.
         self.unbuilt: dict[Value, Arguments] = {}
         self.engines: list[Value] = []
         # Names whose binding has been looked for, which also ends import cycles.
@@ -248,10 +253,12 @@ class Machine(ABC):
         kind = cell.value.identity.kind if cell.value else None
         if cell.owner is None or kind is None or kind not in (*DATA_KINDS, *CONTAINERS):
             return False
+        if cell.owner.items and cell.owner.items.get(cell.name) is cell:
+            return (
+                cell.owner.label != "tuple" and kind in DATA_KINDS and not (cell.value and cell.value.is_leaf)
+            )
         if kind is Kind.TENSOR:
             return not (cell.value and cell.value.is_leaf)
-        if cell.owner.items and cell.owner.items.get(cell.name) is cell:
-            return cell.owner.label != "tuple" and kind in DATA_KINDS
         modules = (self.frame.module, self.project.main)
         is_buffer = cell.value is not None and cell.value.label == "buffer"
         return is_buffer or any(cell.name in module.attribute_writers for module in modules)

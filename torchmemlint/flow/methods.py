@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchmemlint.flow import autograd, containers, functions, modules, stores, tensors
+from torchmemlint.flow import autograd, containers, functions, hooks, modules, stores, tensors
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.steps import repeat
@@ -113,7 +113,7 @@ def _module_method(m: Machine, node: n.Attr, receiver: Value, arguments: Argumen
     if name in ("forward", "__call__"):
         return modules.call_module(m, receiver, arguments)
     if name in _HOOK_METHODS:
-        return modules.register_hook(m, name, receiver, arguments)
+        return hooks.register_hook(m, name, receiver, arguments)
     if name.removeprefix("named_") in ("parameters", "buffers", "children", "modules"):
         return _listing(m, name, module)
     if (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchmemlint.flow import classes, containers, functions, tensors
+from torchmemlint.flow import budget, classes, containers, functions, hooks, tensors
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.opaque import is_frozen
 from torchmemlint.flow.trace import Forward
@@ -61,7 +61,7 @@ def adopt(holder: Value, value: Value) -> None:
 def finish_building(m: Machine, module: Value) -> None:
     arguments = m.unbuilt.pop(module, None)
     if arguments and module.cls and (constructor := classes.find_method(m, module.cls, "__init__")):
-        with m.earlier(module.site.frame, module.born):
+        with m.earlier(m.scope_of(m.project.main), module.born):
             functions.follow(m, classes.bind(constructor, module), arguments)
 
 
@@ -130,14 +130,16 @@ def call_module(m: Machine, callee: Value, arguments: Arguments) -> Value:
     if is_outermost:
         in_eval = mode_of(m, callee).const is False
         m.trace.forwards.append(Forward(site, module, arguments.all(), in_eval, m.trace.values[first_made:]))
-    _run_hooks(m, module, arguments, result)
+    hooks.run_hooks(m, module, arguments, result)
     return result
 
 
 def _is_worth_following(m: Machine, forward: Value) -> bool:
     is_own = forward.scope is not None and forward.scope.module is m.project.main
     depth = sum(function.name == "forward" for function in m.stack)
-    return depth < (_MAX_FORWARDS if is_own else _MAX_FOREIGN_FORWARDS) and functions.can_follow(m, forward)
+    return depth < (_MAX_FORWARDS if is_own else _MAX_FOREIGN_FORWARDS) and budget.allows(
+        m, forward, Arguments()
+    )
 
 
 def _follow_forward(m: Machine, module: Value, forward: Value, arguments: Arguments) -> Value:
@@ -202,41 +204,3 @@ def is_plain_stack(module: Value) -> bool:
         for part in parts_of(module)
         if part.kind is not Kind.TENSOR
     )
-
-
-def register_hook(m: Machine, method: str, module: Value, arguments: Arguments) -> Value:
-    """The hook will run whenever the module, or one that holds it, is called."""
-    handle = m.make(Kind.OBJECT)
-    handle.label = "handle"
-    if hook := arguments.get(0, "hook"):
-        for holder in {holder: None for option in alternatives(module) for holder in owners(option)}:
-            holder.hooks += ((method, hook),)
-    handle.called = method
-    return m.watch("hook", handle, arguments, module)
-
-
-def _run_hooks(m: Machine, module: Value, arguments: Arguments, result: Value) -> None:
-    if m.frame.in_forward:
-        return
-    for method, hook in module.hooks[:8]:
-        if method == "register_forward_hook":
-            call_hook(
-                m,
-                hook,
-                [module, containers.new_list(m, arguments.positional, "tuple"), _activation(m, result)],
-            )
-
-
-def _activation(m: Machine, result: Value) -> Value:
-    activation = m.make(Kind.UNKNOWN, Op.FORWARD, [containers.bundle(m, result)])
-    activation.is_wide = True
-    return activation
-
-
-def call_hook(m: Machine, hook: Value, given: list[Value]) -> None:
-    function: Value | None = hook.identity
-    if hook.identity.kind is not Kind.FUNCTION and hook.identity.cls:
-        method = classes.find_method(m, hook.identity.cls, "__call__")
-        function = classes.bind(method, hook.identity) if method else None
-    if function and function.kind is Kind.FUNCTION:
-        functions.follow(m, function, Arguments(given), is_hook=True)

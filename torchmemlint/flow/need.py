@@ -34,12 +34,14 @@ class Need:
         self._roles = roles
 
     def is_fresh(self, source: Value | None, loop: Loop) -> bool:
-        """Made once per round of `loop`. The last graph of an inner loop over batches does not count."""
+        """Made anew in each round of `loop`. One graph per pass over a data set is too few to count."""
         if source is None or not loop.spans(source.born):
             return False
         loops = enclosing_loops(source.site.context)
         inner = loops[: loops.index(loop)] if loop in loops else []
-        return not any(self._roles[each] in PER_BATCH for each in inner)
+        return not any(
+            each.over == "batches" or each.moves_items and self._roles[each] in PER_BATCH for each in inner
+        )
 
     def fate(
         self, holder: Value, name: str, source: Value, loop: Loop, site: Site, is_chain: bool
@@ -64,14 +66,18 @@ class Need:
             return Fate.FREED if visit.frees else Fate.KEPT if not self._may_be_wanted(holder, name) else None
         if visit and not _on_path(visit, site) and loop.parent and loop.parent.over == "calls":
             return None
-        if self._is_wanted_by_name(name):
+        if self._is_wanted_by_name(name) or holder in reach.maybe_needed:
             return None
         if not reach.escapes(holder) or self._is_trained(source, loop) or self._is_evaluated(source):
             return Fate.KEPT
         return Fate.KEPT if role is Role.LOADER and not self._is_returned_as_loss(holder) else None
 
     def _may_be_wanted(self, holder: Value, name: str) -> bool:
-        return self._is_wanted_by_name(name) or self._is_returned_as_loss(holder)
+        return (
+            self._is_wanted_by_name(name)
+            or self._is_returned_as_loss(holder)
+            or holder in self._reach.maybe_needed
+        )
 
     def _is_returned_as_loss(self, holder: Value) -> bool:
         frame = self._reach.returned.get(holder) if holder in self._reach.left_behind else None

@@ -9,7 +9,7 @@ from torchmemlint.flow import classes, containers, functions, modules, names, te
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.values import Cell, Frame, Kind, Link, Op, Value, alternatives
-from torchmemlint.knowledge import tensor_ops
+from torchmemlint.knowledge import layers, tensor_ops
 from torchmemlint.knowledge.tensor_ops import Effect
 from torchmemlint.syntax import nodes as n
 
@@ -25,21 +25,28 @@ def instantiate(m: Machine, cls: Value, arguments: Arguments, instance: Value | 
     instance = instance or m.make(Kind.OBJECT)
     instance.kind = Kind.MODULE if classes.is_module_class(m, cls) else Kind.OBJECT
     instance.cls, instance.label, instance.declared = cls, cls.label, None
+    if any(base.rpartition(".")[2] in (*layers.WEIGHTED, "Sequential") for base in bases):
+        instance.has_weights = True
     if any(base.endswith(".DataLoader") for base in bases):
         instance.over = "batches"
     if constructor is None:
         return record(m, classes.field_names(cls), arguments, instance)
-    if instance.kind is Kind.MODULE and _can_wait(m, cls, arguments):
+    if _can_wait(m, instance, cls, arguments):
         m.unbuilt[instance] = arguments
     else:
         functions.follow(m, classes.bind(constructor, instance), arguments)
     return m.watch("build", instance, arguments) if instance.kind is Kind.MODULE else instance
 
 
-def _can_wait(m: Machine, cls: Value, arguments: Arguments) -> bool:
-    """A submodule need not be built yet, unless that may freeze, hook or oversize something."""
-    if not any(function.name == "__init__" for function in m.stack):
+def _can_wait(m: Machine, instance: Value, cls: Value, arguments: Arguments) -> bool:
+    """A part, or another file's object, is built when it is used, unless that may freeze, hook or oversize."""
+    is_foreign = cls.scope is not None and cls.scope.module is not m.project.main
+    if not (is_foreign or any(function.name == "__init__" for function in m.stack)):
         return False
+    if instance.kind is Kind.OBJECT and not any(
+        value.identity.kind is Kind.MODULE for value in arguments.all()
+    ):
+        return True
     if any(type(value.const) is int and value.const > _LARGE_SIZE for value in arguments.all()):
         return False
     return not any(block.words & _SIDE_EFFECTS for block in classes.class_blocks(m, cls))
@@ -86,7 +93,6 @@ def resolved(m: Machine, value: Value) -> Value:
     holder = value.identity
     if holder.declared and holder.kind is Kind.UNKNOWN:
         arbitrary_instance(m, holder.declared, holder)
-    modules.finish_building(m, holder)
     return holder
 
 
@@ -94,6 +100,8 @@ def attribute(m: Machine, value: Value, name: str) -> Value:
     holder = resolved(m, value)
     if holder.kind in (Kind.LIBRARY, Kind.NAMESPACE) and holder.op is not Op.JOIN:
         return names.member_of(m, holder, name)
+    if not (holder.cls and classes.find_method(m, holder.cls, name)):
+        modules.finish_building(m, holder)
     if holder.fields and name in holder.fields and (found := m.read(holder.fields[name])):
         return found
     if holder.op is Op.JOIN and holder.kind not in (Kind.UNKNOWN, Kind.TENSOR, Kind.PLAIN):
@@ -114,6 +122,8 @@ def attribute(m: Machine, value: Value, name: str) -> Value:
         return m.make(Kind.PLAIN, Op.COMPUTE, [value], Link.DATA)
     if holder.kind is Kind.DICT:
         return containers.item(m, value, name)
+    if holder.kind is Kind.LIST:
+        return m.make(Kind.UNKNOWN, Op.MEMBER, [containers.item(m, value)])
     if (
         value.source
         or value.hint

@@ -55,6 +55,11 @@ class Reach:
         return _mark((event.root, event) for event in reversed(self._trace.backwards))
 
     @cached_property
+    def maybe_needed(self) -> dict[Value, Backward]:
+        """Also what lies in an object that unseen code made a loss from."""
+        return _mark(((event.root, event) for event in self._trace.backwards), into_objects=True)
+
+    @cached_property
     def backpropagated(self) -> dict[Value, Backward]:
         return _mark((event.root, event) for event in self._trace.backwards if event.how == "backward")
 

@@ -25,7 +25,9 @@ _LOOP = re.compile(
 _STEP_SIGNS = re.compile(r"\.(?:eval|cuda|to)\(|\bnext\(")
 _CONSTRUCTOR_STEP_SIGNS = re.compile(r"\.(?:eval|cuda|empty_cache)\(|\bnext\(")
 _CALLED = re.compile(r"(\w*)\s?\(")
-_HARMLESS_CALLS = frozenset([*dir(builtins), *dir(str), *dir(dict), *keyword.kwlist, "item", "numel"]) - {"next"}
+_HARMLESS_CALLS = frozenset([*dir(builtins), *dir(str), *dir(dict), *keyword.kwlist, "item", "numel"]) - {
+    "next"
+}
 # A statement that may change an object: an assignment through one, or a call made for its effect.
 _CHANGES_STATE = re.compile(
     r"(?!(?:return|if|elif|assert|for|while|with|raise)\b)"
@@ -48,7 +50,10 @@ class Signs:
         self._classes = frozenset(owner.name for owner, _ in module.routines if owner)
         constants = [match for block in module.script if (match := _CONSTANT.fullmatch(block.code[:200]))]
         self._large_names = frozenset(
-            name for match in constants if self._has_large_number(match[0]) for name in re.findall(r"\w+", match[1])
+            name
+            for match in constants
+            if self._has_large_number(match[0])
+            for name in re.findall(r"\w+", match[1])
         )
 
     def can_hold_finding(self, block: Block, owner: Block | None) -> bool:
@@ -57,7 +62,9 @@ class Signs:
             return True
         if "load" in words and "load_state_dict" in words or "map_location" in words:
             return True
-        if _NAMED_SIZE.search(code) or (_BUILDS.search(code) and (words & self._large_names or self._has_large_number(code))):
+        if _NAMED_SIZE.search(code) or (
+            _BUILDS.search(code) and (words & self._large_names or self._has_large_number(code))
+        ):
             return True
         if owner and block.name == "forward":
             return self._may_change_state(owner, block, set())
@@ -90,7 +97,9 @@ class Signs:
 
     def _has_large_number(self, code: str) -> bool:
         return any(
-            "**" in number or "<<" in number or prod(map(int, number.replace("_", "").split("*"))) >= self._large_size
+            "**" in number
+            or "<<" in number
+            or prod(map(int, number.replace("_", "").split("*"))) >= self._large_size
             for number in _NUMBER.findall(code)
         )
 
@@ -103,6 +112,11 @@ def _has_loop(block: Block) -> bool:
         code = line.code
         if ("for" in code or "while" in code) and _LOOP.search(code):
             is_statement = code.startswith(("for", "while", "async"))
-            if is_statement or ")(" in code or "](" in code or set(_CALLED.findall(code)) - _HARMLESS_CALLS - {""}:
+            if (
+                is_statement
+                or ")(" in code
+                or "](" in code
+                or set(_CALLED.findall(code)) - _HARMLESS_CALLS - {""}
+            ):
                 return True
     return False

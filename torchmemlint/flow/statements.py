@@ -12,7 +12,7 @@ from torchmemlint.flow.expressions import binary
 from torchmemlint.flow.grad_mode import grad_set_by
 from torchmemlint.flow.joins import branch
 from torchmemlint.flow.machine import Machine
-from torchmemlint.flow.values import UNSET, Context, Guard, Kind, Op, Value
+from torchmemlint.flow.values import UNSET, Context, Guard, Kind, Op, Value, alternatives
 from torchmemlint.syntax import nodes as n
 
 
@@ -31,7 +31,13 @@ def _extends_list(m: Machine, target: n.Expr, value: n.Expr) -> bool:
         return False
     for same, other in ((value.left, value.right), (value.right, value.left)):
         if n.dotted(same) == n.dotted(target) and isinstance(other, n.Sequence):
-            holder, added = m.evaluate(same), m.evaluate(other)
+            holder = m.evaluate(same)
+            if (
+                holder.identity.born > (m.context.loop.start if m.context.loop else 0)
+                and holder.identity.is_exact
+            ):
+                return False
+            added = m.evaluate(other)
             m.node = m.statement
             _extend(m, target, holder, added)
             return True
@@ -107,7 +113,9 @@ def _entered(context: Context, expr: n.Expr, manager: Value) -> Context:
 
 def _is_local(context: Context, expr: n.Expr) -> bool:
     func = expr.func if isinstance(expr, n.Call) else None
-    return isinstance(func, n.Name) and context.frame.function is not None and func.id in context.frame.cells
+    if not isinstance(func, n.Name) or context.frame.function is None or func.id not in context.frame.cells:
+        return False
+    return any(option.kind is Kind.UNKNOWN for option in alternatives(context.frame.seen[func]))
 
 
 def _try(m: Machine, statement: n.Try) -> None:

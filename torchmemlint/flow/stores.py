@@ -13,12 +13,15 @@ _MAX_SEARCH = 60
 
 
 def assign(m: Machine, target: n.Expr, value: Value) -> None:
+    node = m.node
     if isinstance(target, n.Name):
         store(m, target, names.variable(m, target.id), value)
     elif isinstance(target, n.Attr):
-        set_attribute(m, target, m.evaluate(target.value), target.name, value)
+        holder, m.node = m.evaluate(target.value), node
+        set_attribute(m, target, holder, target.name, value)
     elif isinstance(target, n.Index):
-        set_item(m, target, m.evaluate(target.value), m.evaluate(target.index), value)
+        holder, key, m.node = m.evaluate(target.value), m.evaluate(target.index), node
+        set_item(m, target, holder, key, value)
     elif isinstance(target, n.Starred):
         assign(m, target.value, containers.list_of(m, value))
     elif isinstance(target, n.Sequence):
@@ -52,8 +55,14 @@ def store(m: Machine, target: n.Expr, cell: Cell, value: Value) -> None:
         m.trace.releases += [Release(m.here(), option) for option in alternatives(old)]
     if old and old.touches and loop:
         m.trace.stores.append(Store(m.here(), target, cell, old, containers.bundle(m, value)))
+    if (
+        old
+        and old.carries
+        and any(guard.key == ("is None", old) and guard.holds for guard in m.context.guards)
+    ):
+        value.initialises |= old.carries
     if cell.owner and m.context.guards and (old is None or old.identity.kind not in CONTAINERS):
-        _outlive(value, cell.owner)
+        _outlive(m, value, cell.owner)
     if cell in m.trace.bindings or _holds_checkpoint(value):
         m.trace.bindings.setdefault(cell, []).append((m.clock, value))
     m.write(cell, value)
@@ -65,14 +74,15 @@ def _holds_checkpoint(value: Value) -> bool:
     return value.called == "torch.load"
 
 
-def _outlive(value: Value, holder: Value) -> None:
+def _outlive(m: Machine, value: Value, holder: Value) -> None:
     """A container that is made on first use lives as long as what holds it."""
-    if value.kind in CONTAINERS and value.op is Op.INPUT:
+    if value.kind in CONTAINERS and value.op is Op.INPUT and value.site.statement is m.statement:
         value.born = min(value.born, holder.born)
 
 
 def set_attribute(m: Machine, target: n.Expr, value_of_holder: Value, name: str, value: Value) -> None:
     holder = objects.resolved(m, value_of_holder)
+    modules.finish_building(m, holder)
     if name == "requires_grad":
         require_grad(m, value_of_holder, value)
     elif name in ("data", "grad") and holder.kind in (Kind.TENSOR, Kind.UNKNOWN):
@@ -126,7 +136,7 @@ def _set_entry(m: Machine, target: n.Index, container: Value, key: Value, value:
         store(m, target, container.items[key.const], value)
     else:
         if m.context.guards or key.counts:
-            _outlive(value, container)
+            _outlive(m, value, container)
         if reads_from(m, value, container):
             _keep(m, target.value, container, value, "accumulate")
         elif container.kind in CONTAINERS and key.counts:

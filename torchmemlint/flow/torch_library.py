@@ -38,6 +38,10 @@ def call_library(m: Machine, callee: Value, arguments: Arguments) -> Value:
         return objects.named_tuple(m, callee.field_order, arguments)
     if path in _RESHAPERS:
         return tensors.compute(m, Op.COMPUTE, arguments.all())
+    if path == "einops.pack":
+        return containers.new_list(
+            m, [tensors.compute(m, Op.COMPUTE, arguments.all()), m.constant()], "tuple"
+        )
     if _PRETRAINED_MODEL.fullmatch(path) and not name.startswith(("get_", "list_")):
         return m.watch("build", modules.new_module(m, path, has_weights=True), arguments)
     if package == "ignite" and name == frameworks.IGNITE_ENGINE and arguments.positional:
@@ -172,7 +176,7 @@ def _other(m: Machine, path: str, arguments: Arguments) -> Value:
         ("torch.cuda.is_", "torch.is_", "torch.save", "torch.nn.utils.clip_", "torch.nn.init.")
     ):
         result = python_library.plain_result(m, arguments, path)
-        result.label = "has device" if path == "torch.cuda.is_available" else ""
+        result.states = ("has device", True) if path == "torch.cuda.is_available" else None
         return result
     given = [containers.bundle(m, value) for value in arguments.all() if value.kind is not Kind.PLAIN]
     if path.startswith(("torch.autograd", "torch.distributed", "torch.func", "torch.multiprocessing")):

@@ -197,6 +197,8 @@ class Value:
     carries = 0
     touches = 0
     resets = 0
+    # The carries that it stands in for while they are still None.
+    initialises = 0
     # The start of the innermost loop that it counts the steps of.
     counts = 0
 
@@ -253,6 +255,9 @@ class Value:
     lineage: list[Value] | None = None
     # The grad mode that a switch sets, or that a wrapped function runs in.
     grad: GradMode = UNSET
+
+    # For a test: a key that is equal for tests that must agree, and whether it affirms or denies that.
+    states: tuple[object, bool] | None = None
 
     # Carries and joins.
     cell: Cell | None = None

@@ -1,8 +1,8 @@
 """A checkpoint is loaded onto the device, where it takes as much memory as the model again.
 
 `load_state_dict` copies the weights into the model, wherever they come from. A checkpoint that stays bound
-to a variable holds its device memory through the whole run. One that is dropped at once still doubles the
-weights for a moment.
+to a variable holds its device memory through the whole run. One that is only copied still doubles the
+weights for a moment. Deleting it, or setting it to `None`, before the loop silences the rule.
 
 ## Bad
 
@@ -76,7 +76,7 @@ def check(facts: Facts) -> Iterator[Report]:
             continue
         is_only_copied = copies == into_models and _is_only_copied(facts, parts, copies)
         loop = _loop_it_outlasts(facts, load, parts)
-        if loop is None and not is_only_copied:
+        if loop is None and (not is_only_copied or _is_dropped_on_purpose(facts, load.result)):
             continue
         argument = next((arg for arg in call.args if load.site.frame.seen.get(arg.value) is location), None)
         trail = [(into_models[0].site.node, "it is copied into the model here")]
@@ -129,6 +129,11 @@ def _loop_it_outlasts(facts: Facts, load: Operation, parts: list[Value]) -> Loop
             if is_weights and (cell.frame is None or cell.frame.end > loop.start):
                 return loop
     return None
+
+
+def _is_dropped_on_purpose(facts: Facts, checkpoint: Value) -> bool:
+    histories = [[value for _, value in history] for history in facts.trace.bindings.values()]
+    return any(checkpoint in held and any(value and value.is_none for value in held) for held in histories)
 
 
 def _is_copied(facts: Facts, part: Value) -> bool:

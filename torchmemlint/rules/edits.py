@@ -38,7 +38,7 @@ def insert_before(line: Line, statement: str) -> Edit:
 
 
 def insert_after_block(header: Line, statement: str) -> Edit:
-    last = header.source.lines[header.source.block_at(header.index).stop - 1]
+    last = header.source.lines[header.block.stop - 1]
     return _edit(header.source, last.end - 1, last.end, f"{last.text[-1]}\n{header.indent}{statement}")
 
 
@@ -78,7 +78,7 @@ def remove_argument(call: n.Call, argument: n.Arg) -> Edit:
 def wrap_in_no_grad(module: Module, header: Line) -> Edit | None:
     """Put the statement that starts at `header` inside `with torch.no_grad():`."""
     source = header.source
-    block = source.block_at(header.index)
+    block = header.block
     last = source.lines[block.stop - 1]
     text = source.text[header.start : last.end]
     # Indenting would change a string that runs over several lines.

@@ -109,21 +109,22 @@ def _collect_then_join(growth: Growth) -> Fix | None:
     start, lines = seed.site.statement, loop.line.source.lines
     if not (isinstance(start, n.Assign) and [n.dotted(target) for target in start.targets] == [name]):
         return None
-    if start.line.source is not loop.line.source or start.line.indent != loop.line.indent:
+    source = loop.line.source
+    following = (
+        source.blocks_between(start.line.index, loop.line.index + 1) if start.line.source is source else []
+    )
+    if not following or any(block.header.indent != start.line.indent for block in following):
         return None
-    between = lines[start.line.index : loop.line.source.block_at(loop.line.index).stop]
-    words = [word for line in between for word in WORD.findall(line.code)]
-    if (
-        words.count(name or "") != 3
-        or "return" in words
-        or any(line.indent < loop.line.indent for line in between)
-    ):
+    # The loop may lie inside other statements, such as `with`; the join goes after all of them.
+    outermost = following[-1]
+    words = [word for line in lines[start.line.index : outermost.stop] for word in WORD.findall(line.code)]
+    if words.count(name or "") != 3 or "return" in words:
         return None
     piece = edits.with_call(pieces[0], "detach()") if growth.fate else positions.text(pieces[0])
     arguments = ", ".join([name or "", *(positions.text(arg) for arg in call.args[1:])])
     changes = (
         edits.replace(start, f"{name} = []"),
         edits.replace(statement, f"{name}.append({piece})"),
-        edits.insert_after_block(loop.line, f"{name} = {positions.text(call.func)}({arguments})"),
+        edits.insert_after_block(outermost.header, f"{name} = {positions.text(call.func)}({arguments})"),
     )
     return Fix("collect a list and join it once", False, changes)

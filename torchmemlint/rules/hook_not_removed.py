@@ -3,7 +3,8 @@
 A module keeps each hook, and whatever the hook refers to, until `remove()` is called on its handle. When
 one is registered at each step, they all run on every later call. When an object registers a collecting
 hook on a model that it was given and drops the handle, the hook keeps the object alive and goes on
-collecting after its user is done with it.
+collecting after its user is done with it. If it has a backward hook too and keeps live activations, the
+graph and the object hold each other, in a cycle that Python cannot collect.
 
 ## Bad
 
@@ -45,7 +46,7 @@ from torchmemlint.flow.facts import Facts
 from torchmemlint.flow.roles import Role
 from torchmemlint.flow.trace import Operation
 from torchmemlint.flow.values import Frame, Kind, Loop, Op, Value, alternatives
-from torchmemlint.rules.reports import Report, repetition
+from torchmemlint.rules.reports import Report, quoted, repetition
 from torchmemlint.syntax import nodes as n
 
 _HELP = "keep the handle that it returns, and call `remove()` on it when done"
@@ -53,6 +54,7 @@ _COLLECTS = frozenset({"append", "extend"})
 
 
 def check(facts: Facts) -> Iterator[Report]:
+    yield from _cycles(facts)
     for operation in facts.trace.named("hook"):
         site, module = operation.site, operation.receiver
         place = facts.own_site(site)
@@ -88,6 +90,35 @@ def check(facts: Facts) -> Iterator[Report]:
                 "the model keeps the hook alive, and it goes on collecting on every later call",
                 _HELP,
             )
+
+
+def _cycles(facts: Facts) -> Iterator[Report]:
+    if "remove" in facts.module.mentions:
+        return
+    for cycle in facts.trace.named("hook cycle"):
+        held = (
+            {cell.value.identity for cell in (cycle.receiver.fields or {}).values() if cell.value}
+            if cycle.receiver
+            else set()
+        )
+        for keep in facts.trace.keeps:
+            if (
+                keep.value.source is cycle.result
+                and keep.holder.identity in held
+                and keep.target
+                and facts.is_own(keep.site)
+            ):
+                yield Report(
+                    keep.site,
+                    keep.site.node,
+                    "error",
+                    f"{quoted(keep.target)} keeps a graph that holds this object's own backward hook",
+                    "Python's collector cannot see through the graph, so the object and the model are never freed",
+                    "detach what the hook keeps, or remove the hooks when done",
+                    [(cycle.site.node, "the object's hooks are registered here")],
+                    holder=keep.target,
+                    graph=True,
+                )
 
 
 def _is_never_removed(facts: Facts, operation: Operation) -> bool:

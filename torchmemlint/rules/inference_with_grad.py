@@ -162,7 +162,7 @@ def _no_grad_fix(facts: Facts, calls: list[tuple[Forward, Site, Loop]]) -> Fix |
     edit = edits.wrap_in_no_grad(facts.module, header)
     if edit is None:
         return None
-    block = header.source.block_at(header.index)
+    block = header.block
     inside = [
         value
         for value in facts.trace.values

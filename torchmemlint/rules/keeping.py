@@ -197,7 +197,7 @@ def may_differ_elsewhere(site: Site, name: str) -> bool:
     """A branch that was skipped for a constant touches `name` or gradients, and another run may take it."""
     words = {name, "backward", "grad"}
     return any(
-        words & statement.line.source.block_at(statement.line.index).words
+        words & statement.line.block.words
         for each in call_stack(site)
         for statement in each.frame.specialised
     )

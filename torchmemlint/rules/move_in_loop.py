@@ -118,11 +118,7 @@ def _is_invariant(move: Move, moved: n.Expr, loop: Loop) -> bool:
 
 def _is_setting(key: object, loop: Loop) -> bool:
     tested = key[1] if isinstance(key, tuple) else key
-    return (
-        isinstance(tested, Value)
-        and (tested.born < loop.start or tested.label in ("type", "has device"))
-        and tested.op is not Op.CARRY
-    )
+    return isinstance(tested, Value) and tested.born < loop.start and tested.op is not Op.CARRY
 
 
 def _is_moved_elsewhere(facts: Facts, move: Move, loop: Loop) -> bool:

@@ -48,7 +48,18 @@ from torchmemlint.rules import edits
 from torchmemlint.rules.collecting import kept_expression, kept_members
 from torchmemlint.rules.reports import Report, quoted, repetition
 
-_REGROUPS = (Op.BUNDLE, Op.CONCAT, Op.VIEW, Op.SLICE, Op.DETACH, Op.ITEM, Op.JOIN, Op.CARRY, Op.CONVERT)
+_REGROUPS = (
+    Op.BUNDLE,
+    Op.CONCAT,
+    Op.VIEW,
+    Op.SLICE,
+    Op.DETACH,
+    Op.ITEM,
+    Op.MEMBER,
+    Op.JOIN,
+    Op.CARRY,
+    Op.CONVERT,
+)
 
 
 def check(facts: Facts) -> Iterator[Report]:

@@ -76,7 +76,7 @@ class StatementLowering(ExpressionLowering):
             return n.Try(body + self._clause(node.orelse), handlers, self._clause(node.finalbody))
         if isinstance(node, cst.Match):
             return self._match(node)
-        block = line.source.block_at(line.index)
+        block = line.block
         for _ in range(block.stop - line.index - 1):
             next(self.lines)
         self.assigned.append(block.name)

@@ -38,6 +38,11 @@ class Line:
     def text(self) -> str:
         return self.source.text[self.start : self.end]
 
+    @property
+    def block(self) -> Block:
+        """The whole statement that starts here."""
+        return self.source.block_at(self.index)
+
 
 class Source:
     """The text of one file, and the same with strings and comments blanked."""
