@@ -13,7 +13,7 @@ import pytest
 from confirm.harness import COMMAND, ENVIRONMENT, confirm, write
 
 ENDLESS = """
-    import atexit, itertools, signal
+    import atexit, signal
     import torch
     from steps import evaluate, score
 
@@ -27,7 +27,7 @@ ENDLESS = """
     getattr(teacher, "_".join(["requires", "grad", ""]))(False)
     total, targets, unseen = 0, [], []
     try:
-        for step in itertools.count(1):
+        for step in range(1, 10**9):
             x = torch.randn(32, 64)
             loss = model(x).sum()
             loss.backward()

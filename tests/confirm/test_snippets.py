@@ -1,4 +1,4 @@
-"""What a snippet keeps, assumes and may not do. A comment gives each line's verdict and a part of its reason."""
+"""What a snippet keeps, assumes and may not do. Comments give each verdict and a part of its reason."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ LINES = [
 ]
 CELLS = [
     "%matplotlib inline\nimport torch\nnet = torch.nn.Linear(4, 4)",
-    "total = 0\nfor _ in range(50):\n    loss = net(torch.ones(4)).sum()\n    loss.backward()\n    total += loss",
+    "total = 0\nfor _ in range(50):\n    q = net(torch.ones(4)).sum()\n    q.backward()\n    total += q",
 ]
 
 

@@ -135,8 +135,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "torchmemlint confirm",
         usage="%(prog)s [OPTION...] [PATH...] [--run COMMAND...]",
-        description="Run the flagged code, cut out as snippets or within the real program, and measure its memory.",
-        epilog="Exit status: 1 if a finding is confirmed, 2 for bad usage or input or a failed program, else 0.",
+        description="Run the flagged code, as snippets or in the real program, and measure its memory.",
+        epilog="Exit status: 1 if a finding is confirmed, 2 for bad input or a failed program, else 0.",
         allow_abbrev=False,
     )
     add = parser.add_argument_group("what to confirm").add_argument

@@ -73,8 +73,8 @@ class Places:
             path,
             "holder",
             position(statement),
-            step and position(step),
-            inner and position(inner),
+            _place(step),
+            _place(inner),
             None,
             holders,
         )
@@ -111,8 +111,8 @@ class Places:
             path,
             gauge,
             position(statement),
-            repeating and position(repeating),
-            inside and position(inside),
+            _place(repeating),
+            _place(inside),
             extent(calls[-1]) if calls else None,
             holders,
         )
@@ -125,11 +125,11 @@ class Places:
         covering = [
             node for node in steps if _start(node) <= start < extent(node)[2:] or node.lineno == span.line
         ]
-        return (exact or sorted(covering, key=position)[-1:] or [None])[0]
+        return max(exact or covering, key=position, default=None)
 
     def _step_of(self, statement: ast.stmt) -> ast.AST | None:
         """The innermost loop that trains; or else any over more than a step's parts; or else the function."""
-        loops = []
+        loops: list[ast.AST] = []
         for node in self._ancestors(statement):
             if isinstance(node, FUNCTIONS):
                 # Whatever loops `forward` has, over layers or time, they belong to one step.
@@ -162,8 +162,15 @@ class Places:
             holders=holders,
         )
 
+    def depth(self, statement: ast.stmt) -> int:
+        return sum(isinstance(node, LOOPS) for node in self._ancestors(statement))
+
     def first_lines(self) -> list[str]:
         return [self._lines[node.lineno - 1].encode()[node.col_offset :].decode() for node in self.statements]
+
+
+def _place(node: ast.AST | None) -> Position | None:
+    return None if node is None else position(node)
 
 
 def _start(node: Any) -> Position:
@@ -204,21 +211,24 @@ def _inner_scopes(statement: ast.stmt) -> list[ast.AST]:
 
 
 def _aligned(old: Places, new: Places) -> dict[ast.stmt, ast.stmt]:
+    """Each statement's counterpart: the same text, or the most similar new one within as many loops."""
     before, after = old.first_lines(), new.first_lines()
-    pairs = {}
-    for tag, start, end, new_start, new_end in difflib.SequenceMatcher(
-        None, before, after, False
-    ).get_opcodes():
-        for index in range(start, end):
-            if tag == "equal":
-                pairs[old.statements[index]] = new.statements[new_start + index - start]
-            elif close := difflib.get_close_matches(before[index], after[new_start:new_end], 1, 0):
-                pairs[old.statements[index]] = new.statements[after.index(close[0], new_start)]
+    pairs: dict[ast.stmt, ast.stmt] = {}
+    matcher = difflib.SequenceMatcher(None, before, after, autojunk=False)
+    for tag, start, end, new_start, new_end in matcher.get_opcodes():
+        if tag == "equal":
+            pairs.update(zip(old.statements[start:end], new.statements[new_start:new_end], strict=True))
+            continue
+        added = list(zip(after[new_start:new_end], new.statements[new_start:new_end], strict=True))
+        for text, node in zip(before[start:end], old.statements[start:end], strict=True):
+            candidates = {line: other for line, other in added if new.depth(other) == old.depth(node)}
+            for line in difflib.get_close_matches(text, candidates, 1, 0):
+                pairs[node] = candidates[line]
     return pairs
 
 
 def holders_of(node: ast.AST) -> tuple[str, ...]:
-    """What a statement stores into: its targets, or the receiver of its call, or else the names that it uses."""
+    """What a statement stores into: its targets, or its call's receiver, or else the names that it uses."""
     if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
         pending = list(node.targets) if isinstance(node, ast.Assign) else [node.target]
         for target in pending:

@@ -125,7 +125,7 @@ def _check_start(process: Process, python: str, last_words: str, options: Option
     if process.no_torch:
         raise ConfirmError(
             f"confirm needs torch, which {python} cannot import ({process.no_torch}); install it with "
-            "`pip install torch` (the `confirm` extra), or name your training environment's Python with --python"
+            "`pip install torch` (the `confirm` extra), or give --python the Python that has it"
         )
     if process.halted == "no GPU":
         options.no_gpu()

@@ -84,7 +84,7 @@ def _remedied(finding: Finding, document: Document, site: Site) -> Variant | Non
         moved = Places(text).moved(site, _places(document.text))
     except SourceError:
         return None
-    return moved and Variant(text, moved)
+    return Variant(text, moved) if moved else None
 
 
 def _blank(path: str, document: Document, span: Span, step: Span | None) -> Result:

@@ -23,13 +23,13 @@ def chart(series: Sequence[tuple[str, str, Curve]], unit: str) -> str:
         return ""
     name, spell = _UNITS[unit]
     steps, values = zip(*(point for _, _, curve in series for point in curve), strict=True)
-    first, last, top = min(steps), max(steps), max(values)
+    first, last, top = float(min(steps)), float(max(steps)), float(max(values))
 
     def x(step: float) -> float:
-        return round(_LEFT + (step - first) / ((last - first) or 1) * (_RIGHT - _LEFT), 1)  # type: ignore[no-any-return]
+        return round(_LEFT + (step - first) / ((last - first) or 1) * (_RIGHT - _LEFT), 1)
 
     def y(value: float) -> float:
-        return round(_BOTTOM - value / (top or 1) * (_BOTTOM - _TOP), 1)  # type: ignore[no-any-return]
+        return round(_BOTTOM - value / (top or 1) * (_BOTTOM - _TOP), 1)
 
     parts = [f'<text x="{_LEFT}" y="14">{name}</text>']
     for value in dict.fromkeys((0, top / 2, top)):

@@ -1,4 +1,4 @@
-"""One self-contained page: each result's code beside its memory curves. It has no script and loads nothing."""
+"""One page with each result's code beside its memory curves. It has no script and loads nothing."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from torchmemlint.report.confirm_chart import chart
 from torchmemlint.report.terminal import printable
 
 _STYLE = """
-:root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1c2230; --soft: #5b6475; --rule: #dde1e8;
-  --bad: #c2311f; --warn: #9a6100; --good: #0b7a5b; --mark: #fdecc8 }
-@media (prefers-color-scheme: dark) { :root { --page: #12151b; --card: #1b2029; --ink: #e4e8f0; --soft: #9aa4b6;
-  --rule: #333b49; --bad: #ff8272; --warn: #f0b74f; --good: #4fd1a5; --mark: #43371a } }
+:root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1c2230; --soft: #5b6475;
+  --rule: #dde1e8; --bad: #c2311f; --warn: #9a6100; --good: #0b7a5b; --mark: #fdecc8 }
+@media (prefers-color-scheme: dark) { :root { --page: #12151b; --card: #1b2029; --ink: #e4e8f0;
+  --soft: #9aa4b6; --rule: #333b49; --bad: #ff8272; --warn: #f0b74f; --good: #4fd1a5; --mark: #43371a } }
 body { margin: 0 auto; max-width: 68rem; padding: 1.5rem; background: var(--page); color: var(--ink);
   font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
 h1 { font-size: 1.4rem; margin: 0 } h2 { font-size: 1.05rem; margin: 0 } p { margin: .3rem 0 }
 header p, details, .soft { color: var(--soft) }
 section { margin-top: 1.2rem; padding: 1rem 1.2rem; background: var(--card); border: 1px solid var(--rule);
   border-radius: 8px }
-.verdict { margin-right: .5rem; padding: .1rem .55rem; border: 1.5px solid; border-radius: 1rem; font-size: .85rem }
+.verdict { margin-right: .5rem; padding: .1rem .55rem; border: 1.5px solid; border-radius: 1rem;
+  font-size: .85rem }
 .grows, .raises { color: var(--bad) } .peak, .time { color: var(--warn) } .none { color: var(--good) }
 .inconclusive { color: var(--soft) }
 .pair { display: flex; flex-wrap: wrap; gap: 1rem 1.5rem; align-items: center; margin: .8rem 0 }
@@ -38,10 +39,11 @@ polyline.written { stroke: var(--bad) } text.written { fill: var(--bad) }
 polyline.fixed { stroke: var(--good); stroke-dasharray: 6 4 } text.fixed { fill: var(--good) }
 polyline.plain { stroke: var(--soft) }
 """
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _HEAD = (
     '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
     '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-    "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
+    f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
     f"<title>torchmemlint confirm</title>\n<style>{_STYLE}</style>\n"
 )
 
@@ -56,14 +58,10 @@ def render(confirmation: Confirmation) -> str:
     ]
     parts += (_section(result, gpu) for result in confirmation.results)
     for growth in confirmation.unexplained:
-        heading = _text(words.unexplained(growth, gpu))
-        parts.append(
-            f"<section><h2>{heading}</h2>{chart([('written', 'the process', growth.curve)], 'bytes')}</section>"
-        )
-    parts += (
-        f"<section>{_paragraph(f'Not checked: {error.path}: {error.message}')}</section>"
-        for error in confirmation.errors
-    )
+        drawing = chart([("written", "the process", growth.curve)], "bytes")
+        parts.append(f"<section><h2>{_text(words.unexplained(growth, gpu))}</h2>{drawing}</section>")
+    for error in confirmation.errors:
+        parts.append(f"<section>{_paragraph(f'Not checked: {error.path}: {error.message}')}</section>")
     return "\n".join([*parts, "</html>\n"])
 
 
@@ -103,8 +101,8 @@ def _code(result: Result) -> str:
     texts = textwrap.dedent("\n".join(printable(text.expandtabs(4)) for _, text in result.excerpt)).split(
         "\n"
     )
-    lines = (
-        f'<span data-line="{number}" class="{"flagged" if number == result.line else ""}">{html.escape(text)}</span>'
-        for (number, _), text in zip(result.excerpt, texts, strict=False)
-    )
+    lines = []
+    for (number, _), text in zip(result.excerpt, texts, strict=False):
+        style = ' class="flagged"' if number == result.line else ""
+        lines.append(f'<span data-line="{number}"{style}>{html.escape(text)}</span>')
     return f"<pre>{''.join(lines)}</pre>"

@@ -53,10 +53,8 @@ def _below(result: Result, gpu: str | None, paint: Painter) -> list[str]:
     columns = max(shutil.get_terminal_size((120, 24)).columns, 60)
 
     def wrapped(text: str, first: str) -> list[str]:
-        indents = {"initial_indent": _INDENT + first, "subsequent_indent": _INDENT + "  "}
-        return textwrap.TextWrapper(columns, break_long_words=False, break_on_hyphens=False, **indents).wrap(
-            printable(text)
-        )  # type: ignore[arg-type]
+        wrapper = textwrap.TextWrapper(columns, _INDENT + first, _INDENT + "  ", break_on_hyphens=False)
+        return wrapper.wrap(printable(text))
 
     lines = [line for detail in words.details(result, gpu) for line in wrapped(detail, "")]
     return lines + [

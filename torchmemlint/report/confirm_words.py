@@ -69,8 +69,10 @@ def summary(confirmation: Confirmation) -> list[str]:
     if not confirmation.results:
         lines.append("There is no finding to confirm.")
     else:
-        counts = f"{confirmation.confirmed} confirmed, {verdicts['none']} refuted, {verdicts['inconclusive']} inconclusive"
-        lines.append(f"{counted(len(confirmation.results), 'result')}: {counts}.")
+        counts = f"{verdicts['none']} refuted, {verdicts['inconclusive']} inconclusive"
+        lines.append(
+            f"{counted(len(confirmation.results), 'result')}: {confirmation.confirmed} confirmed, {counts}."
+        )
     if confirmation.torch and confirmation.device == "cpu":
         lines.append(
             f"No GPU was used: torch {confirmation.torch} ran on the CPU, and tensors count as host memory."

@@ -58,7 +58,7 @@ def _members(item: Any, closures: bool) -> Iterable[object]:
 
 
 def _attributes(item: object) -> Iterator[object]:
-    kind = type(item)
+    kind: Any = type(item)
     if kind.__dictoffset__:
         yield from list(object.__getattribute__(item, "__dict__").values())
     for slot in _slots(kind):
@@ -108,7 +108,7 @@ def saved_by(nodes: Iterable[Any], computed_only: bool = False) -> Iterator[Tens
     `computed_only` leaves out data and leaves, which may be alive with or without the graph.
     """
     for node in nodes:
-        for name in _saved_names(type(node)):
+        for name in _saved_names(node.__class__):
             try:
                 saved = getattr(node, name)
                 packed = [entry.data for entry in (saved if isinstance(saved, tuple) else (saved,))]

@@ -106,7 +106,7 @@ class Probe:
         self._ask(self.gauge.finish)
 
     def failed(self, error: BaseException, here: bool = False) -> bool:
-        """Reports an exception if it is evidence: a lack of memory, or a backward pass into an earlier step."""
+        """Reports an error that is evidence: no memory, or a backward pass into an earlier step."""
         cause = failure_kind(error)
         if cause == "memory" or (cause == "backward" and self.gauge.late_visit == self.steps > 0):
             self.send("raised", step=self.steps, cause=cause, message=describe(error), here=here)

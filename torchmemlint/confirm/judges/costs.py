@@ -15,7 +15,7 @@ _LEAST_SECONDS = 20e-6
 _LEAST_SHARE = 0.005
 _LARGE_LAYER = 2**30
 # Slower growth of the heap is noise.
-HEAP_NOISE = 2000
+HEAP_NOISE = 4000
 
 
 def _seconds(evidence: Evidence) -> float:

@@ -11,7 +11,7 @@ from torchmemlint.confirm.trends import slope
 
 # Graph nodes of ordinary operations take this much heap. A share outside the range is not theirs alone.
 TYPICAL_NODE_BYTES = 800
-_PLAUSIBLE_NODE_BYTES = (300, 2000)
+_PLAUSIBLE_NODE_BYTES = (400, 1200)
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,9 @@ def graph(evidence: Evidence) -> Judgement:
     tensors = growing.rate("graph_")
     reason = f"the graph behind {holder} gains {rounded(count)} nodes a step"
     reason += f", with {size(tensors.total)} of saved tensors" if tensors.total >= 1 else " and no tensors"
-    reason += "" if growing is evidence else ", until the loop ends"
+    reason += f", over {len(growing.record.readings)} steps" + (
+        "" if growing is evidence else " until the loop ends"
+    )
     estimate = f"The heap did not show the size of a graph node, so each counts as {TYPICAL_NODE_BYTES} B."
     return Judgement(
         "grows",
@@ -145,7 +147,7 @@ def views(evidence: Evidence) -> Judgement:
             "none", f"{evidence.holder} keeps little more than it shows", evidence.zero, payload, curve=curve
         )
     reason = f"{evidence.holder} keeps the whole tensors behind its slices"
-    caveat = "Without a GPU, `.cpu()` copies nothing; with one, a slice moved to the host lets its tensor go."
+    caveat = "From a GPU, `.cpu()` copies a slice and lets its tensor go; here it copies nothing."
     return Judgement(
         "grows", reason, excess, payload, curve=curve, assumptions=() if evidence.on_gpu else (caveat,)
     )

@@ -115,7 +115,7 @@ class History(Gauge):
 
 
 class _Allocations(TorchDispatchMode):
-    """The most bytes that the operations under it have had alive at once, and the rows of the largest result."""
+    """The most bytes that its operations have had alive at once, and the rows of the largest result."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

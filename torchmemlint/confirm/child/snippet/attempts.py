@@ -33,6 +33,7 @@ _SINGLE = ("weights", "burst", "checkpoint")
 _GRAPHS = ("holder", "activations", "retained")
 _MOST_CALLERS = 3
 _ARMS_TRIED = 2
+_SHARE_FOR_A_CALLER = 0.07
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class _Way:
     generous: bool = False
     grad: bool = True
     arm: int | None = None
+    # Only long enough to see whether anything shows.
+    brief: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,9 +117,9 @@ class Experiment:
         leads = _leads(written)
         best = self._search(written, leads)
         for arm in range(_ARMS_TRIED if best.enough and not best.shows and best.world.had_a_choice else 0):
-            other = self._attempt(written, leads, replace(best.way, arm=arm))
+            other = self._attempt(written, leads, replace(best.way, arm=arm, brief=True))
             if other.enough and other.shows and not other.world.notes.doubt:
-                best = other
+                best = self._attempt(written, leads, replace(best.way, arm=arm))
                 break
         notes = best.world.notes
         for kind, label in best.world.sources():
@@ -124,6 +127,9 @@ class Experiment:
         if best.enough and not best.shows and written.site.gauge in _GRAPHS and best.world.probe.executions:
             self._try_generously(written, leads, best)
         after = self._attempt(remedied, _leads(remedied), best.way) if remedied and best.shows else None
+        if after and (after.world.notes.doubt or after.world.patched - best.world.patched):
+            notes.say("The fixed line could not be run with these stand-ins.")
+            after = None
         self._events.send(
             "done",
             site=written.site.id,
@@ -138,7 +144,7 @@ class Experiment:
     def _try_generously(self, written: Variant, leads: Leads, best: _Attempt) -> None:
         """No graph may only mean that a stand-in had no weights."""
         if best.world.sized or best.world.notes.named("missing"):
-            generous = self._attempt(written, leads, replace(best.way, generous=True))
+            generous = self._attempt(written, leads, replace(best.way, generous=True, brief=True))
             if generous.shows:
                 names = [label for _, label in generous.world.sources()]
                 best.world.notes.blind = (
@@ -146,7 +152,7 @@ class Experiment:
                 )
 
     def _search(self, written: Variant, leads: Leads) -> _Attempt:
-        """Callers come first, as they decide grad mode and freezing. Any of them may be the one that leaks."""
+        """Callers come first, as they decide grad mode and freezing. Any one of them may leak."""
         functions, callers = list(leads.classes), leads.callers()
         outermost = [function for function in callers if leads.is_outermost(function)][:_MOST_CALLERS]
         entries: list[int | None] = [None] if top_level_seeds(leads) else []
@@ -163,14 +169,18 @@ class Experiment:
                 and not any(attempt.enough for attempt in attempts)
             ):
                 reached = [attempt.world for attempt in attempts if attempt.world.probe.executions]
-                grad = not reached or any(world.ran_with_grad for world in reached)
+                grad = (
+                    any(world.ran_with_grad for world in reached)
+                    if reached
+                    else leads.is_called_with_grad(function)
+                )
                 attempts += self._from(written, leads, _Way(functions.index(function), grad=grad))
         attempts = attempts or [self._attempt(written, leads, _Way(None))]
         return max(attempts, key=lambda it: (it.enough, it.shows, it.long_loop, it.world.probe.readings))
 
     def _from(self, written: Variant, leads: Leads, way: _Way) -> list[_Attempt]:
         attempts = [self._attempt(written, leads, way)]
-        if not attempts[0].enough or not attempts[0].long_loop:
+        if not (attempts[0].enough and attempts[0].long_loop) and not attempts[0].world.out_of_time:
             attempts.append(self._attempt(written, leads, replace(way, forcing=True)))
         return attempts
 
@@ -182,17 +192,19 @@ class Experiment:
         )
         # Half of what is left, so that a way that goes nowhere leaves time for the next.
         deadline = now + (self._end - now) / 2
-        world = World(
-            probe,
-            site.holders,
-            self._device,
-            self._plan.steps,
-            deadline,
-            self._plan.may_cut_short,
-            way.forcing,
-            way.generous,
+        is_nearest = way.entry is not None and list(leads.classes)[way.entry] in leads.callers()[:1]
+        # A whole `main` may take long to get to the line, and then a nearer function will do.
+        has_fallback = bool(leads.callers()) and not is_nearest
+        first_deadline = (
+            min(deadline, now + self._plan.seconds * _SHARE_FOR_A_CALLER) if has_fallback else deadline
         )
-        world.arm = way.arm
+        plan = self._plan
+        world = World(
+            probe, site.holders, self._device, plan.steps, deadline, first_deadline, plan.may_cut_short
+        )
+        world.forcing, world.generous, world.arm = way.forcing, way.generous, way.arm
+        if way.brief:
+            world.readings_wanted = FEWEST_READINGS
         if site.gauge == "weights":
             world.device = torch.device("meta")
         probe.world = StandIn.world = world

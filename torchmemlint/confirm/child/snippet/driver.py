@@ -1,4 +1,4 @@
-"""Starts the cut code: the top-level statements that lead to the site, or a function with stand-in arguments."""
+"""Starts the cut code: top-level statements that lead to the site, or a function given stand-ins."""
 
 from __future__ import annotations
 
@@ -139,7 +139,7 @@ class Driver:
             if self._leads.site.gauge == "cache":
                 arguments.clear()
             with torch.set_grad_enabled(grad):
-                result = self._call(name, function, arguments, live or world.generous)
+                result = self._call(name, function, arguments, live or (world.generous and self._repeats))
             # Under manual optimization, the step returns nothing.
             if name in _TRAINING_STEPS and result is not None:
                 self._runtime.call("backward", backward, _loss_in(result))

@@ -18,6 +18,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 # `model.train()` and `optimizer.step()` are no calls of the file's own `train` and `step`.
 _COMMON_METHODS = frozenset({*dir(nn.Module), *dir(Tensor), *dir(list), *dir(dict), "step"})
+_GRAD_OFF = frozenset({"no_grad", "inference_mode"})
 
 
 @cache
@@ -135,6 +136,23 @@ class Leads:
                 names |= {owner.name for owner in self.classes[function]}
             found += [other for other in self.classes if other not in found and names & _called(other)]
         return found
+
+    def is_called_with_grad(self, function: Function) -> bool:
+        """False if the file names the function only where gradients are off."""
+
+        def uses(node: ast.AST, grad: bool) -> Iterator[bool]:
+            headers = getattr(node, "decorator_list", None) or (
+                node.items if isinstance(node, ast.With) else ()
+            )
+            grad = grad and not any(_GRAD_OFF & mentioned(header) for header in headers)
+            if isinstance(node, ast.Name | ast.Attribute) and last_name(node) == function.name:
+                yield grad
+            for child in ast.iter_child_nodes(node):
+                if not isinstance(child, ast.stmt) or function.name in _called(child):
+                    yield from uses(child, grad)
+
+        modes = list(uses(self.tree, True))
+        return any(modes) or not modes
 
     def is_outermost(self, function: Function) -> bool:
         top_level = (node for node in self.tree.body if not isinstance(node, DEFINITIONS))

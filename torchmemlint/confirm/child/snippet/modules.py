@@ -55,7 +55,8 @@ def _compiled(statement: ast.stmt, path: str, leads: Leads | None) -> types.Code
     # Pickling copies a tree several times faster than `deepcopy`.
     body = ast.Module([pickle.loads(pickle.dumps(statement))], [])
     Rewriter(leads).generic_visit(body)
-    return compile(body, path, "exec", __future__.annotations.compiler_flag, dont_inherit=True)
+    code: types.CodeType = compile(body, path, "exec", __future__.annotations.compiler_flag, True)
+    return code
 
 
 class Project:

@@ -1,4 +1,4 @@
-"""Rewrites the user's statements so that each operation goes through the runtime, which may stand in for it."""
+"""Rewrites the user's statements so that each operation goes through the runtime."""
 
 from __future__ import annotations
 
@@ -13,11 +13,28 @@ from .leads import Leads, mentioned, root_name
 RUNTIME = "__snippet__"
 IMPORTER = "__snippet_import__"
 
-_OPERATORS = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv"},
-    **{ast.Mod: "mod", ast.Pow: "pow", ast.MatMult: "matmul", ast.BitAnd: "and_", ast.BitOr: "or_"},
-    **{ast.BitXor: "xor", ast.LShift: "lshift", ast.RShift: "rshift", ast.Is: "is_", ast.IsNot: "is_not"},
-    **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.MatMult: "matmul",
+    ast.BitAnd: "and_",
+    ast.BitOr: "or_",
+    ast.BitXor: "xor",
+    ast.LShift: "lshift",
+    ast.RShift: "rshift",
+    ast.Is: "is_",
+    ast.IsNot: "is_not",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
 }
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.Delete)
 _NEED_THEIR_FRAME = ("super", "locals", "vars", "globals")

@@ -72,6 +72,7 @@ class Runtime:
             return computed(label, [owner])
         else:
             value = missing(label)
+            self.world.patched |= {name} if self.world.in_site else set()
             if value._trait and isinstance(owner, nn.Module):
                 value._trait.is_module = True
         # Real classes and modules outlive the attempt.
@@ -203,7 +204,7 @@ class Runtime:
         return answer
 
     def each(self, label: str, shape: Shape, role: str, iterable: Any) -> Iterator[Any]:
-        """`role` is "steps" for the loop under test, "around" for those that hold it, "training" or "other"."""
+        """`role` is "steps" for the loop under test, "around" for one outside it, "training" or "other"."""
         world = self.world
         if (
             role == "steps"

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -117,7 +117,7 @@ class StandIn(Tensor):
         for wrapped in self._trait.wraps[:1] if self._trait else ():
             is_real = isinstance(wrapped, Iterable) and not isinstance(wrapped, str | Tensor | nn.Module)
             if is_real or (isinstance(wrapped, StandIn) and wrapped._trait and wrapped._trait.is_range):
-                return iter(wrapped)
+                return cast("Iterator[Any]", iter(wrapped))
         if self._entries and 0 in self._entries and name_of(self) in self.world.notes.named("container"):
             return iter(list(self._entries.values()))
         return self._elements()
@@ -127,7 +127,7 @@ class StandIn(Tensor):
         for index in range(self.world.length):
             yield index if self._trait and self._trait.is_range else self.member(f"[{index}]")
 
-    def __iadd__(self, other: Any) -> Any:
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
         if isinstance(other, list):
             self.keep(other)
             return self
@@ -163,7 +163,7 @@ class StandIn(Tensor):
     def __format__(self, spec: str) -> str:
         return name_of(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return name_of(self)
 
     def __deepcopy__(self, memo: Any) -> StandIn:
@@ -209,7 +209,7 @@ def missing(name: str) -> StandIn:
 
 
 def computed(name: str, arguments: Iterable[object], weights: Iterable[Tensor] = ()) -> StandIn:
-    """The result of a computation that cannot be run. It has a graph if an argument or a weight asks for one."""
+    """The result of a computation that cannot be run. It has a graph if an argument or weight needs one."""
     tensors = direct_tensors(arguments)
     device = StandIn.world.device
     with torch._C.DisableTorchFunctionSubclass():

@@ -116,7 +116,7 @@ def backward(loss: object, *args: Any, **kwargs: Any) -> None:
 def unpacked(value: StandIn, count: int) -> list[Any]:
     """As many results as arguments are taken for those arguments, prepared in some way."""
     wraps = value._trait.wraps if value._trait else ()
-    if len(wraps) == count > 1 and value.grad_fn is None and any(map(_is_module, wraps)):
+    if len(wraps) == count > 1 and any(map(_is_module, wraps)):
         return list(wraps)
     return [value.member(f"[{index}]") for index in range(count)]
 

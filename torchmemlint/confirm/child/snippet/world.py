@@ -28,7 +28,9 @@ class World:
     holders: tuple[str, ...]
     device: torch.device
     readings_wanted: int
+    # When the attempt must end, and when it must end if it has no second reading yet.
     deadline: float
+    first_deadline: float
     may_cut_short: bool
     # Overrule conditions and lengthen loops that keep the line from running often enough.
     forcing: bool = False
@@ -53,6 +55,9 @@ class World:
     had_a_choice: bool = False
     # The last step in which the source ran a backward pass on something that had no graph here.
     graphless_step: int = -1
+    out_of_time: bool = False
+    # The attributes that real objects lacked in the site's own statement.
+    patched: set[str] = field(default_factory=set)
     in_site: bool = False
     ran_with_grad: bool = False
     _first_step: float | None = None
@@ -77,7 +82,8 @@ class World:
             self.notes.blind = f"`{label}` could not be run, and may keep what it is given"
 
     def check_time(self) -> None:
-        if time.monotonic() > self.deadline:
+        if time.monotonic() > (self.deadline if self.probe.readings > 1 else self.first_deadline):
+            self.out_of_time = True
             raise Stop
 
     def is_done(self) -> bool:

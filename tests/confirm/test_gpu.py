@@ -1,0 +1,73 @@
+"""The CUDA paths, against what the allocator itself counts."""
+
+import ctypes.util
+import sys
+
+import pytest
+from confirm.harness import CASES, confirm, expectations
+
+
+def has_gpu():
+    # Importing torch takes seconds, and without the driver there is no need.
+    if sys.platform == "linux" and not ctypes.util.find_library("cuda"):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="needs a CUDA device")]
+
+# Device bytes per step of the cases at their full sizes, from `torch.cuda.memory_allocated()` at each step
+# (one H100, torch 2.11). They are shapes times bytes, so they hold on other GPUs; cuDNN's workspaces do not.
+ALLOCATED = {
+    "cat_with_graph.py": 2_359_611,
+    "hook_keeps_outputs.py": 262_144,
+    "list_of_losses.py": 512,
+    "list_of_outputs.py": 592_384,
+    "outputs_pile_up_on_device.py": 1_048_576,
+    "queue_buffer.py": 2560,
+    "replay_buffer.py": 279_040,
+    "running_buffer.py": 2560,
+    "slot_in_preallocated.py": 589_824,
+    "total_after_backward.py": 0,
+    "total_of_side_metric.py": 328_192,
+    "total_without_backward.py": 593_408,
+}
+
+
+def at_full_size(name, folder):
+    text = (CASES / name).read_text().replace("96", "1024")
+    (folder / name).write_text(text.replace("128", "4096") if name == "replay_buffer.py" else text)
+
+
+def close_to(expected):
+    return pytest.approx(expected, rel=0.05, abs=1000)
+
+
+@pytest.mark.parametrize(("name", "expected"), ALLOCATED.items())
+def test_device_bytes_agree_with_the_allocator(tmp_path, name, expected):
+    at_full_size(name, tmp_path)
+    outcome = confirm(tmp_path, name, "--run", sys.executable, name, device="cuda")
+    result = outcome.result(name)
+    assert (outcome.report["device"], result["verdict"]) == ("cuda:0", "grows")
+    assert result["process"]["device_bytes_per_step"] == close_to(expected)
+    assert result["device_bytes_per_step"] + result["payload"]["device_bytes_per_step"] == close_to(expected)
+    assert (result["steps_until_full"] is not None) == (result["device_bytes_per_step"] > 0)
+
+
+@pytest.fixture(scope="module")
+def snippets():
+    return confirm(CASES, ".", device="cuda:0")
+
+
+@pytest.mark.parametrize(("path", "line", "code"), expectations())
+def test_snippets_on_a_gpu(snippets, path, line, code):
+    result = snippets.result(path, line, code=code)
+    assert result["steps_until_full"] is None
+    if code in ("TML201", "TML203"):
+        # Whether the time matters depends on the machine.
+        assert result["verdict"] in ("time", "none")
+        assert not result["device_bytes_per_step"]
+    else:
+        assert result["verdict"] in ("grows", "raises", "peak", "time"), result["reason"]
