@@ -30,8 +30,8 @@ def table(content, encoding="utf-8"):
 
 def test_the_table_on_a_gpu():
     text = table(confirmation("cuda:0", Rate(593_408, 17_000), steps_until_full=141_234))
-    first = "train.py:41 TML101 grows ▁▂▃▄▅▆▇█     +593 kB/step on cuda:0, +17 kB/step on the host; with the fix: 0"
-    assert text.splitlines()[0] == first
+    figures = "+593 kB/step on cuda:0, +17 kB/step on the host; with the fix: 0"
+    assert text.splitlines()[0] == f"train.py:41 TML101 grows ▁▂▃▄▅▆▇█     {figures}"
     assert "the GPU is full in about 140,000 steps" in text
 
 

@@ -37,7 +37,7 @@ ALLOCATED = {
 
 
 def at_full_size(name, folder):
-    text = (CASES / name).read_text().replace("96", "1024")
+    text = (CASES / name).read_text().replace("96", "1024").replace("range(24)", "range(200)")
     (folder / name).write_text(text.replace("128", "4096") if name == "replay_buffer.py" else text)
 
 

@@ -237,10 +237,13 @@ def test_the_memory_limit_ends_a_program(tmp_path, monkeypatch, capsys):
 def test_the_environment_keeps_its_own_sitecustomize(tmp_path):
     write(
         tmp_path,
-        {"site/sitecustomize.py": "MINE = True", "a.py": "import sitecustomize\nprint(sitecustomize.MINE)"},
+        {
+            "site/sitecustomize.py": "MINE = True",
+            "a.py": "import sitecustomize\nprint(sitecustomize.MINE)\nif 0: x = 1",
+        },
     )
     environment = {"PYTHONPATH": str(tmp_path / "site")}
-    outcome = confirm(tmp_path, "--at", "a.py:2", "--run", sys.executable, "a.py", environment=environment)
+    outcome = confirm(tmp_path, "--at", "a.py:3", "--run", sys.executable, "a.py", environment=environment)
     assert (outcome.status, outcome.stderr) == (0, "True\n")
 
 

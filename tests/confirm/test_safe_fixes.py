@@ -21,7 +21,9 @@ def fixed(tmp_path_factory):
     for path in CASES.glob("*.py"):
         shutil.copy(path, folder)
     subprocess.run(
-        [sys.executable, "-m", "torchmemlint", "check", "--isolated", "--no-cache", "--fix"], cwd=folder
+        [sys.executable, "-m", "torchmemlint", "check", "--isolated", "--no-cache", "--fix"],
+        cwd=folder,
+        capture_output=True,
     )
     for path in folder.glob("*.py"):
         if path.read_bytes() == (CASES / path.name).read_bytes():

@@ -99,9 +99,9 @@ def _targets(arguments: argparse.Namespace) -> tuple[list[Target], list[FileErro
         report = Run(linter, paths, jobs=None).outcome().report
         errors += report.errors
         for finding in report.findings:
-            targets.append(
-                finding_target(len(targets), finding, linter.files.document(os.path.abspath(finding.path)))
-            )
+            path = os.path.abspath(finding.path)
+            limit = linter.finder.for_file(path).max_layer_bytes
+            targets.append(finding_target(len(targets), finding, linter.files.document(path), limit))
     for path, cell, line in dict.fromkeys(arguments.at):
         try:
             targets.append(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import signal
 import subprocess
@@ -101,16 +102,30 @@ class Child:
         else:
             # Launchers put each worker in a group of its own. All stop before any dies, so that none
             # sees its peer go and saves a checkpoint on the way out.
-            for kind in (signal.SIGSTOP, signal.SIGKILL):
-                self._reader.read()
-                for group in {
-                    self._popen.pid,
-                    *(process.group for process in self.processes if process.group),
-                }:
+            groups = {self._popen.pid}
+            for kind in (signal.SIGSTOP, signal.SIGSTOP, signal.SIGKILL):
+                for group in groups:
                     with contextlib.suppress(ProcessLookupError, PermissionError):
                         os.killpg(group, kind)
+                self._reader.read()
+                groups |= {process.group for process in self.processes if process.group}
+                groups = _with_descendants(groups)
         self._popen.wait()
         self._reader.read()
+
+
+def _with_descendants(groups: set[int]) -> set[int]:
+    """The groups, and those of their members' descendants where /proc shows them."""
+    members: dict[int, tuple[int, int]] = {}
+    for path in glob.glob("/proc/[0-9]*/stat"):
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            _, parent, group, *_ = file.read().rpartition(b")")[2].split()
+            members[int(path.split("/")[2])] = int(parent), int(group)
+    while (
+        more := {own for parent, own in members.values() if members.get(parent, (0, 0))[1] in groups} - groups
+    ):
+        groups = groups | more
+    return groups
 
 
 @contextlib.contextmanager

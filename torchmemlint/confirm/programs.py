@@ -184,7 +184,10 @@ def _results(
             result = target.inconclusive("--run cannot watch a notebook") if target.written else target.blank
         else:
             record = process.records[target.site.id, None]
-            evidence = Evidence(record, on_gpu, target.site.holders, per_node.get(target.site.id))
+            site = target.site
+            evidence = Evidence(
+                record, on_gpu, site.holders, per_node.get(site.id), False, target.layer_limit
+            )
             judgement = judge(target.measure, target.needs_gpu, evidence)
             if stopped and not record.ran and not record.steps:
                 reason = (

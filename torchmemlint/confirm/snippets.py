@@ -137,15 +137,13 @@ def _check_start(process: Process, python: str, last_words: str, options: Option
 
 def _result(target: Target, process: Process) -> Result:
     site, done = target.site, process.done[target.site.id]
-    assert process.torch
+    on_gpu = bool(process.torch and process.torch["gpu"])
     written = process.records.get((site.id, done.get("written")), Record())
     remedied = process.records.get((site.id, done.get("remedied")))
     per_node = node_bytes([written], remedied)
 
     def judged(record: Record) -> Judgement:
-        evidence = Evidence(
-            record, bool(process.torch and process.torch["gpu"]), site.holders, per_node, True
-        )
+        evidence = Evidence(record, on_gpu, site.holders, per_node, True, target.layer_limit)
         return judge(target.measure, target.needs_gpu, evidence)
 
     before = judged(written)

@@ -29,6 +29,7 @@ class Target:
     needs_gpu: bool = False
     written: Variant | None = None
     remedied: Variant | None = None
+    layer_limit: int = 0
 
     @property
     def site(self) -> Site:
@@ -39,7 +40,7 @@ class Target:
         return replace(self.blank, judgement=Judgement("inconclusive", reason))
 
 
-def finding_target(number: int, finding: Finding, document: Document) -> Target:
+def finding_target(number: int, finding: Finding, document: Document, layer_limit: int) -> Target:
     rule, subject, span = RULES[finding.code], finding.subject, finding.span
     blank = replace(
         _blank(finding.path, document, span, subject.step),
@@ -48,7 +49,7 @@ def finding_target(number: int, finding: Finding, document: Document) -> Target:
         message=finding.message,
         help=finding.help,
     )
-    target = Target(blank, rule.measure, rule.needs_gpu)
+    target = Target(blank, rule.measure, rule.needs_gpu, layer_limit=layer_limit)
     try:
         places = _places(document.text)
         step = subject.step and document.in_text(subject.step)

@@ -13,7 +13,6 @@ from torchmemlint.confirm.units import duration, size
 # Less time than this is lost in the cost of measuring it, or does not matter.
 _LEAST_SECONDS = 20e-6
 _LEAST_SHARE = 0.005
-_LARGE_LAYER = 2**30
 # Slower growth of the heap is noise.
 HEAP_NOISE = 4000
 
@@ -88,7 +87,7 @@ def weights(evidence: Evidence) -> Judgement:
     reason = f"the layer's weights come to {size(largest['weights'])}"
     if largest["meta"] and not evidence.is_snippet:
         return Judgement("none", f"{reason}, but it is built on the meta device", peak_bytes=0)
-    if largest["weights"] < _LARGE_LAYER:
+    if largest["weights"] < evidence.layer_limit:
         return Judgement("none", f"{reason} only", peak_bytes=largest["weights"])
     return Judgement("peak", reason, peak_bytes=largest["weights"])
 

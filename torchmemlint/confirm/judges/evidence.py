@@ -22,6 +22,8 @@ class Evidence:
     # The heap that one graph node takes, if this run could tell.
     node_bytes: float | None = None
     is_snippet: bool = False
+    # The `max-layer-size` setting.
+    layer_limit: int = 0
 
     @property
     def holder(self) -> str:

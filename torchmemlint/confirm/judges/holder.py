@@ -165,5 +165,5 @@ def segments(evidence: Evidence) -> Judgement:
             curve=curve,
         )
     count, shared = (slope(growing.record.curve(key)) for key in ("segments", "shared"))
-    reason = f"{evidence.holder} gains segments of shared memory, {rounded(count)} a step, each a mapping of its own"
+    reason = f"{evidence.holder} gains segments of shared memory, {rounded(count)} a step"
     return Judgement("grows", reason, replace(evidence.zero, host=shared), curve=curve)

@@ -14,7 +14,7 @@ from ..instrument import COMPREHENSIONS, LOOPS
 from .branches import trains
 from .calls import required
 from .cutting import IMPORTS, cut, flattened
-from .leads import DEFINITIONS, Function, Leads
+from .leads import DEFINITIONS, Function, Leads, mentioned
 from .modules import Namespace
 from .runtime import Runtime
 from .standin import missing
@@ -41,6 +41,12 @@ def top_level_seeds(leads: Leads) -> list[ast.stmt]:
         # A backward pass right after the loop may be what the graph is kept for.
         later = [node for node in statements if node.lineno > own[0].lineno and not isinstance(node, LOOPS)]
         return own + [node for node in later if trains(node)][:1]
+    if seeds and leads.site.gauge == "burst":
+        # The gauge compares the statement with a loader's batch.
+        earlier = (
+            node for node in statements if isinstance(node, ast.Assign) and node.lineno < seeds[0].lineno
+        )
+        return [node for node in earlier if "DataLoader" in mentioned(node)] + seeds
     return seeds
 
 
