@@ -1,5 +1,6 @@
 """Running the analysis on text, and reading the expectations that fixtures carry."""
 
+import ast
 import os
 import re
 from pathlib import Path
@@ -40,3 +41,46 @@ def expectations(text):
 
 def name_of(path):
     return str(path.relative_to(FIXTURES))
+
+
+def renamed(text):
+    """Every variable that the text assigns gets a meaningless name. Lines stay where they are."""
+    nodes = list(ast.walk(ast.parse(text)))
+    assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    assigned -= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    new_names = {name: f"v{number}" for number, name in enumerate(sorted(assigned))}
+    rows = text.split("\n")
+    uses = [node for node in nodes if isinstance(node, ast.Name) and node.id in assigned]
+    for node in sorted(uses, key=lambda node: -node.col_offset):
+        row = rows[node.lineno - 1]
+        rows[node.lineno - 1] = row[: node.col_offset] + new_names[node.id] + row[node.end_col_offset :]
+    return "\n".join(rows)
+
+
+def reformatted(text):
+    return re.sub(r"(?m)^(?:    )+", lambda match: "\t" * (len(match[0]) // 4), ast.unparse(ast.parse(text)))
+
+
+def applied(text, fix):
+    starts = [0, *(match.end() for match in re.finditer("\n", text))]
+    for edit in sorted(fix.edits, key=lambda edit: (edit.span.line, edit.span.column), reverse=True):
+        start = starts[edit.span.line - 1] + edit.span.column - 1
+        end = starts[edit.span.end_line - 1] + edit.span.end_column - 1
+        assert text[start:end] == edit.original
+        text = text[:start] + edit.content + text[end:]
+    return text
+
+
+def fully_fixed(text, path=FIXTURES / "unsaved.py"):
+    """The text after every fix, safe or not, one at a time. Each must parse and remove its finding."""
+    findings = check(text, path)
+    for _ in range(100):
+        finding = next((each for each in findings if each.fix), None)
+        if finding is None:
+            return text
+        text = applied(text, finding.fix)
+        ast.parse(text)
+        before, findings = findings, check(text, path)
+        count = [sum(each.code == finding.code for each in some) for some in (before, findings)]
+        assert count[1] < count[0] or finding.code == "TML106", finding
+    raise AssertionError("the fixes do not converge")

@@ -65,6 +65,10 @@ def _prove(root: Value) -> None:
         ):
             if value.op is Op.MEMBER and value.hint:
                 value.made_by = value.hint.made_by
+                first = (value.parents[0].unseen or {}).get(0)
+                if first and is_term:
+                    # An output that puts its loss second may put anything first.
+                    first.op = Op.MEMBER
             value.makes_graph = not value.is_leaf
             if value.op is Op.MEMBER and value.parents[0].op is Op.CALL:
                 value.parents[0].makes_graph = True

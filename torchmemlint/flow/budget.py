@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
+
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.values import Kind, Value
+from torchmemlint.syntax.outline import Block
 
 MAX_DEPTH = 10
 MAX_STATEMENTS = 5000
@@ -12,6 +15,26 @@ MAX_DEPTH_ABROAD = {True: 5, False: 2}
 MAX_STATEMENTS_ABROAD = {True: 250, False: 60}
 
 _ACCESSOR_LINES = 3
+_SHORT_LINES = 12
+_LONG_CONSTRUCTOR_LINES = 25
+_SETS_ATTRIBUTE = re.compile(r"self\.\w+\s*=[^=]|register_")
+_WHOLE_CONSTRUCTOR = frozenset(
+    ["eval", "freeze", "register_buffer", "register_forward_hook", "requires_grad", "requires_grad_"]
+)
+_ABOUT_MODELS = frozenset(
+    [
+        "DataLoader",
+        "criterion",
+        "eval",
+        "load_state_dict",
+        "model",
+        "nn",
+        "net",
+        "no_grad",
+        "requires_grad",
+        "requires_grad_",
+    ]
+)
 _NOT_FOLLOWED = ("abstractmethod", "overload", "triton")
 
 
@@ -26,27 +49,66 @@ def allows(m: Machine, function: Value, arguments: Arguments) -> bool:
     block, main = function.block, m.project.main
     if function.scope is None or len(m.stack) >= MAX_DEPTH or m.spent >= MAX_STATEMENTS:
         return False
-    if block and any(word in block.decorator_code for word in _NOT_FOLLOWED):
+    if block is None:
+        return True
+    if any(word in block.decorator_code for word in _NOT_FOLLOWED):
         return False
-    if block and sum(caller.line is block.header for caller in m.stack) >= 2:
+    if sum(caller.line is block.header for caller in m.stack) >= 2:
+        return False
+    is_accessor = _length(block) <= _ACCESSOR_LINES and "property" in block.decorator_code
+    # An instance needs all of its constructors, or it would lack attributes.
+    if is_accessor or function.label == "__init__" or (not m.stack and function.scope.module is main):
+        return True
+    is_hot = not m.is_earlier and (
+        is_in_step(m) or m.trains or any(value.source for value in arguments.all())
+    )
+    if not is_hot and not _may_matter_before_steps(m, function, block, arguments):
         return False
     if function.scope.module is main:
         return True
-    if block and block.stop - block.header.index <= _ACCESSOR_LINES and "property" in block.decorator_code:
-        return True
-    is_hot = is_in_step(m) or m.trains or any(value.source for value in arguments.all())
-    is_method = bool(function.bound) and function.bound[0].identity.kind is Kind.OBJECT
-    if (
-        is_method
-        and not is_hot
-        and function.label != "__init__"
-        and m.frame.module is main
-        and not m.is_earlier
-    ):
+    if _length(block) > _SHORT_LINES and not _may_touch_graphs(block, arguments, function):
         return False
+    if m.frame.module is main:
+        return True
     depth = sum(caller.line.source is not main.source for caller in m.stack)
-    is_affordable = m.spent_abroad < MAX_STATEMENTS_ABROAD[is_hot] and depth < MAX_DEPTH_ABROAD[is_hot]
-    # An instance needs all of its own constructors, or it would lack attributes.
-    builds = function.label == "__init__" and bool(function.bound) and function.bound[0].kind is Kind.MODULE
-    builds |= function.label == "__init__" and function.bound[:1] == (m.frame.receiver,)
-    return is_affordable or builds or m.frame.module is main
+    return m.spent_abroad < MAX_STATEMENTS_ABROAD[is_hot] and depth < MAX_DEPTH_ABROAD[is_hot]
+
+
+def _may_matter_before_steps(m: Machine, function: Value, block: Block, arguments: Arguments) -> bool:
+    """Outside a step, a call matters if it leads to one, or builds or changes what a step will use."""
+    is_own = function.scope is not None and function.scope.module is m.project.main
+    if is_own and not m.is_earlier:
+        return True
+    receiver = function.bound[0].identity if function.bound else None
+    if receiver is not None and receiver is m.frame.receiver:
+        return bool(_SETS_ATTRIBUTE.search(block.code) or block.words & _ABOUT_MODELS)
+    if receiver is not None and receiver.kind is Kind.OBJECT:
+        return False
+    return bool(block.words & _ABOUT_MODELS) or any(
+        value.identity.kind is Kind.MODULE for value in arguments.all()
+    )
+
+
+def _may_touch_graphs(block: Block, arguments: Arguments, function: Value) -> bool:
+    given = [*arguments.all(), *function.bound]
+    given += [member for value in given for member in (value.identity.later or ())[:8]]
+    is_given_one = any(value.source or value.hint or value.identity.kind is Kind.MODULE for value in given)
+    return is_given_one or bool(block.words & {"backward", *_ABOUT_MODELS})
+
+
+def is_read_piecemeal(m: Machine, instance: Value, arguments: Arguments) -> bool:
+    """A long constructor is not followed if it cannot freeze or hook a model that it is given or makes.
+
+    Each attribute is then worked out from its own assignment, when it is first used.
+    """
+    blocks = [base.block for base in instance.cls.lineage or [] if base.block] if instance.cls else []
+    constructors = [block.methods["__init__"] for block in blocks if "__init__" in block.methods]
+    return (
+        sum(map(_length, constructors)) > _LONG_CONSTRUCTOR_LINES
+        and not any(value.identity.kind is Kind.MODULE for value in arguments.all())
+        and not any(block.words & _WHOLE_CONSTRUCTOR for block in constructors)
+    )
+
+
+def _length(block: Block) -> int:
+    return block.stop - block.header.index

@@ -136,7 +136,7 @@ def _is_conventional(m: Machine, callee: Value, name: str) -> bool:
 
 def call(m: Machine, callee: Value, arguments: Arguments, name: str = "") -> Value:
     target = objects.resolved(m, callee)
-    if target.kind is Kind.UNKNOWN and target.op is not Op.JOIN or target.kind is Kind.UNKNOWN and name:
+    if (target.kind is Kind.UNKNOWN and target.op is not Op.JOIN) or (target.kind is Kind.UNKNOWN and name):
         _is_conventional(m, callee, name)
     if target.kind is Kind.MODULE:
         is_loss = target.label == "unknown Loss"

@@ -47,11 +47,15 @@ def find_method(m: Machine, cls: Value, name: str, after: Value | None = None) -
         ancestors = ancestors[blocks.index(after.block) + 1 :] if after.block in blocks else []
     for ancestor in ancestors:
         if ancestor.kind is Kind.CLASS and ancestor.block and name in ancestor.block.methods:
-            method = Value(Kind.FUNCTION, Op.INPUT, m.here())
-            method.block, method.scope, method.cls = ancestor.block.methods[name], ancestor.scope, ancestor
-            method.label = name
-            return method
+            return method_of(m, ancestor, name)
     return None
+
+
+def method_of(m: Machine, cls: Value, name: str) -> Value:
+    method = Value(Kind.FUNCTION, Op.INPUT, m.here())
+    method.block = cls.block.methods[name] if cls.block else None
+    method.scope, method.cls, method.label = cls.scope, cls, name
+    return method
 
 
 def bind(method: Value, receiver: Value) -> Value:

@@ -202,9 +202,18 @@ def unseen_member(m: Machine, value: Value, key: object) -> Value:
             return alias(m, whole.rest, whole)
         cell = set_initial(whole, key, m.unknown(str(key), whole.born))
         return m.read(cell) or m.unknown()
+    if value.unseen is None:
+        value.unseen = {}
+    if key not in value.unseen:
+        value.unseen[key] = _new_member(m, value, key)
+    return value.unseen[key]
+
+
+def _new_member(m: Machine, value: Value, key: object) -> Value:
     is_main = key == 0 or key in LIVE_OUTPUTS or value.op in (Op.CARRY, Op.BUNDLE)
     is_output = value.op in (Op.FORWARD, Op.CARRY) or (value.source is not None and key in LIVE_OUTPUTS)
     member = m.make(Kind.UNKNOWN, Op.VIEW if is_main and is_output else Op.MEMBER, [value])
+    member.born = value.born
     member.label = key if isinstance(key, str) else ""
     member.is_wide = value.is_wide and key != "loss" and (is_main or key is UNSET)
     member.place, member.loaded_in = value.place, value.loaded_in

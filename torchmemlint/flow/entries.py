@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmemlint.flow import autograd, classes, containers, functions, names, objects, tensors
+from torchmemlint.flow import autograd, classes, containers, functions, modules, names, objects, tensors
 from torchmemlint.flow.gate import Gate
 from torchmemlint.flow.interpreter import Interpreter
 from torchmemlint.flow.machine import Arguments, Machine
@@ -23,6 +23,8 @@ def follow_entries(project: Project, max_layer_bytes: int, use_gate: bool) -> It
     module = project.main
     gate = Gate(module, max_layer_bytes)
     worthwhile = gate.worthwhile
+    if use_gate and not worthwhile:
+        return
     owners = {block: owner for owner, block in module.routines}
     entered: dict[Block, bool] = {}
     abridged: set[Block] = set()
@@ -102,10 +104,11 @@ def _follow_engine(m: Machine, engine: Value) -> None:
         m.write(objects.field(objects.attribute(m, engine, "state").identity, "output"), output)
         for event, handler in engine.hooks:
             if event == frameworks.IGNITE_ITERATION_EVENT:
-                m.call(handler, Arguments([engine]))
+                functions.follow(m, handler, Arguments([engine]), is_hook=True)
 
     m.reachable = True
     with m.within(Context(engine.site.frame)):
+        m.node = m.statement = code
         repeat(m, code, Hook(), step)
 
 
@@ -125,13 +128,15 @@ def _follow_routine(m: Machine, defined: Value, block: Block) -> None:
             hook = frameworks.FORWARD
         instance = objects.arbitrary_instance(m, defined)
         function = classes.bind(method, instance)
+        if "cache" in block.decorator_code:
+            modules.finish_building(m, instance)
     code = functions.definition(m, function)
     if code is None:
         return
     m.trains = "backward" in block.words
     grad = hook.grad if hook else None if _may_run_without_grad(m, defined, block) else m.context.grad
     with m.within(m.context._replace(grad=grad)):
-        m.node = code
+        m.node = m.statement = code
         repeat(m, code, hook, lambda: _step(m, function, code, hook))
         if instance:
             m.escape(instance, "outlives")

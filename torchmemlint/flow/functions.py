@@ -69,6 +69,8 @@ def _unfollowed(m: Machine, function: Value, arguments: Arguments) -> Value:
     if words & {"requires_grad", "requires_grad_"}:
         for value in [result, *arguments.all()]:
             value.identity.is_partly_frozen = True
+    elif function.scope and function.scope.module.freezes:
+        result.is_partly_frozen = True
     if words & {"backward", "grad"} and result.parents:
         m.trace.backwards.append(Backward(m.here(), result, False, "maybe"))
     return result

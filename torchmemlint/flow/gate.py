@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -13,7 +12,6 @@ from torchmemlint.knowledge import frameworks
 from torchmemlint.syntax.outline import Block
 
 _MAX_ALIKE_ENTRIES = 2
-_CALLED = re.compile(r"(\w+)\(")
 _CALLED_IMPLICITLY = ("forward", "__call__")
 
 # A block, a name that functions are called by, or a class that is built or called.
@@ -35,6 +33,7 @@ class Gate:
                 self._targets.setdefault(owner.name, []).append(block)
             if owner and block.name in _CALLED_IMPLICITLY:
                 self._targets.setdefault(("call", owner.name), []).append(block)
+        self._names = {name for name in self._targets if isinstance(name, str)}
 
     @cached_property
     def _promising(self) -> set[Block]:
@@ -68,6 +67,8 @@ class Gate:
     @cached_property
     def worthwhile(self) -> set[Node]:
         """The blocks that can hold a finding, and those that may call one of them."""
+        if not self._promising:
+            return set()
         blocks = [*self._module.script, *self._owners]
         callers: dict[Node, list[Node]] = {}
         for node in [*blocks, *self._targets]:
@@ -86,10 +87,8 @@ class Gate:
             return self._targets[node]
         owner = self._owners.get(node)
         constructor = owner.methods.get("__init__") if owner else None
-        named: list[Node] = [
-            word for word in sorted(node.words) if word in self._targets and word != node.name
-        ]
-        built = node.words | constructor.words if constructor else node.words
+        named: list[Node] = [*sorted((node.words & self._names) - {node.name})]
+        built = (self._classes & node.words) | (self._classes & constructor.words if constructor else set())
         called: list[Node] = [("call", word) for word in sorted(built) if ("call", word) in self._targets]
         return named if node.name == "__init__" else named + called
 
@@ -97,8 +96,10 @@ class Gate:
         """The successors that it can give a context to: a constructor or a step is followed by itself anyway."""
         if not isinstance(node, Block):
             return self._targets[node]
-        called = set(_CALLED.findall(node.code)) - self._classes
+        code = node.code
         is_step = node.name in _CALLED_IMPLICITLY or node.name in frameworks.STEP_NAMES
         return [
-            each for each in self._successors(node) if each in called or (is_step and isinstance(each, tuple))
+            each
+            for each in self._successors(node)
+            if (is_step if isinstance(each, tuple) else each not in self._classes and f"{each}(" in code)
         ]

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchmemlint.flow.need import Fate, Need
+from torchmemlint.flow.need import Fate, Need, shared_name
 from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.roles import Role, Roles
 from torchmemlint.flow.trace import Store, Trace
-from torchmemlint.flow.values import Kind, Loop, Op, Value
+from torchmemlint.flow.values import Kind, Link, Loop, Op, Value
 
 _WHOLE = (Op.JOIN, Op.CONVERT, Op.DETACH, Op.CARRY)
 
@@ -55,8 +55,20 @@ def find_growth(trace: Trace, reach: Reach, roles: Roles, need: Need) -> Iterato
             seed = next((value for value in _wholes(carry) if value.op not in _WHOLE), None)
             source, fate = pieces[0].source, None
             if source and need.is_fresh(source, loop) and store.value.carries & carry.bit:
-                fate = need.fate(joined, str(store.cell.name), source, loop, store.site, is_chain=False)
-            may_be_needed = fate is None and (source or pieces[0].doubt) and reach.escapes(joined)
+                fate = need.fate(
+                    joined,
+                    shared_name(store.target, store.site.frame),
+                    source,
+                    loop,
+                    store.site,
+                    is_chain=False,
+                )
+            may_be_needed = (
+                fate is None
+                and (source or pieces[0].doubt)
+                and joined.link is not Link.DATA
+                and reach.escapes(joined)
+            )
             is_seeded_empty = seed is not None and seed.shape is not None and 0 in seed.shape
             role = roles[loop]
             if role in (Role.LOADER, Role.TRAINING) or (

@@ -32,12 +32,16 @@ def either(m: Machine, options: Sequence[Value], guard: object = None) -> Value:
     value.counts = max(option.counts for option in distinct)
     if isinstance(guard, tuple) and guard[0] == "is None" and guard[1].op is Op.CARRY:
         first.initialises |= guard[1].carries
+    value.is_volatile = first.is_volatile
     value.is_wide = all(option.is_wide for option in real)
     value.label = (
         next((option.label for option in real if option.label), "") if value.kind in DATA_KINDS else ""
     )
     value.over = next((option.over for option in real if option.over != "anything"), "anything")
-    if value.carries:
+    if isinstance(guard, tuple) and guard[0] == "is None" and guard[1] is first and len(distinct) == 2:
+        # On the first path it is None, which holds no graph.
+        value.carries, value.resets = distinct[1].carries, distinct[1].resets
+    elif value.carries:
         _note_breaks_in_chains(value, distinct)
     return value
 

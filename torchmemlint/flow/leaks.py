@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from torchmemlint.flow.need import Fate, Need
+from torchmemlint.flow.need import Fate, Need, shared_name
 from torchmemlint.flow.roles import Role, Roles
 from torchmemlint.flow.trace import Keep, Release, Store, Trace
 from torchmemlint.flow.values import Kind, Link, Loop, Op, Site, Value, call_stack
@@ -59,6 +59,11 @@ def place_of(stored: Site, born: int, loop: Loop) -> Site:
     )
 
 
+def _name_of(store: Store) -> str:
+    is_attribute = store.cell.owner is not None and store.cell.name in (store.cell.owner.fields or {})
+    return f".{store.cell.name}" if is_attribute else shared_name(store.target, store.site.frame)
+
+
 class LeakFinder:
     def __init__(self, trace: Trace, roles: Roles, need: Need) -> None:
         self._trace = trace
@@ -78,7 +83,7 @@ class LeakFinder:
                 yield leak
 
     def _chain(self, store: Store) -> Leak | None:
-        value, name = store.value, str(store.cell.name)
+        value, name = store.value, _name_of(store)
         for loop in self._roles.steps(store.site.context):
             carry = loop.carries.get(store.cell)
             if not (carry and carry.successor and value.carries & carry.successor.carries & carry.bit):
@@ -119,7 +124,7 @@ class LeakFinder:
         return None
 
     def _is_left_to_callers(self, store: Store, carry: Value, recipe: _Recipe, loop: Loop) -> bool:
-        name = str(store.cell.name)
+        name = _name_of(store)
         if self._roles[loop] is Role.FORWARD:
             # A plain sum or a cache on a module is there to be collected and cleared from outside.
             is_buffer = any(entry.label == "buffer" for entry in carry.parents)
@@ -154,7 +159,7 @@ class LeakFinder:
 
     def _kept(self, keep: Keep) -> Leak | None:
         source, holder = keep.value.source, keep.holder.identity
-        name = n.last_name(keep.target) if keep.target else ""
+        name = shared_name(keep.target, keep.site.frame)
         in_tensor = keep.how == "write" or holder.kind is Kind.TENSOR or keep.holder.op is Op.CARRY
         for loop in self.accumulating_loops(keep):
             if source is None or not self._need.is_fresh(source, loop):

@@ -12,10 +12,14 @@ from torchmemlint.knowledge.tensor_ops import Effect
 from torchmemlint.syntax import nodes as n
 
 _HOOK_METHODS = frozenset(
-    """register_forward_hook register_forward_pre_hook register_backward_hook
-    register_full_backward_hook""".split()
+    [
+        "register_forward_hook",
+        "register_forward_pre_hook",
+        "register_backward_hook",
+        "register_full_backward_hook",
+    ]
 )
-_MODULE_LISTINGS = frozenset("children modules named_children named_modules".split())
+_MODULE_LISTINGS = frozenset(["children", "modules", "named_children", "named_modules"])
 _ONLY_ON_MODULES = (
     _HOOK_METHODS | _MODULE_LISTINGS | {"eval", "parameters", "named_parameters", "register_buffer"}
 )

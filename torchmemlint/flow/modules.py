@@ -60,7 +60,9 @@ def adopt(holder: Value, value: Value) -> None:
 
 def finish_building(m: Machine, module: Value) -> None:
     arguments = m.unbuilt.pop(module, None)
-    if arguments and module.cls and (constructor := classes.find_method(m, module.cls, "__init__")):
+    if arguments and budget.is_read_piecemeal(m, module, arguments):
+        module.has_weights = True
+    elif arguments and module.cls and (constructor := classes.find_method(m, module.cls, "__init__")):
         with m.earlier(m.scope_of(m.project.main), module.born):
             functions.follow(m, classes.bind(constructor, module), arguments)
 
@@ -88,16 +90,12 @@ def may_have_weights(module: Value) -> bool:
     if module.cls is None and not module.label.startswith("nn."):
         return True
     parts = parts_of(module)[1:]
-    return (
-        module.cls is not None
-        and module.fields is None
-        or any(
-            part.is_leaf
-            or part.has_weights
-            or part.op is Op.CALL
-            or (part.kind is Kind.MODULE and (not part.label or (part.cls and not part.fields)))
-            for part in parts
-        )
+    return (module.cls is not None and module.fields is None) or any(
+        part.is_leaf
+        or part.has_weights
+        or part.op is Op.CALL
+        or (part.kind is Kind.MODULE and (not part.label or (part.cls and not part.fields)))
+        for part in parts
     )
 
 
@@ -123,8 +121,8 @@ def call_module(m: Machine, callee: Value, arguments: Arguments) -> Value:
         module = options[0]
     first_made, site, is_outermost = len(m.trace.values), m.here(), not m.frame.in_forward
     forward = classes.find_method(m, module.cls, "forward") if module.cls else None
-    if forward and _is_worth_following(m, forward):
-        result = _follow_forward(m, module, classes.bind(forward, module), arguments)
+    if forward and _is_worth_following(m, classes.bind(forward, module), arguments):
+        result = _follow_forward(m, module, forward, arguments)
     else:
         result = _output(m, module, arguments, forward)
     if is_outermost:
@@ -134,11 +132,11 @@ def call_module(m: Machine, callee: Value, arguments: Arguments) -> Value:
     return result
 
 
-def _is_worth_following(m: Machine, forward: Value) -> bool:
+def _is_worth_following(m: Machine, forward: Value, arguments: Arguments) -> bool:
     is_own = forward.scope is not None and forward.scope.module is m.project.main
     depth = sum(function.name == "forward" for function in m.stack)
     return depth < (_MAX_FORWARDS if is_own else _MAX_FOREIGN_FORWARDS) and budget.allows(
-        m, forward, Arguments()
+        m, forward, arguments
     )
 
 

@@ -101,11 +101,11 @@ def _bind_global(m: Machine, module: Module, name: str) -> Value | None:
 
 def _bindings(statements: Sequence[n.Stmt], name: str) -> Iterator[n.Stmt]:
     for statement in statements:
-        if isinstance(statement, n.Import) and statement.name == name:
-            yield statement
-        elif isinstance(statement, n.Define) and statement.block.name == name:
-            yield statement
-        elif isinstance(statement, n.Assign) and any(name in n.bound_names(t) for t in statement.targets):
+        if (
+            (isinstance(statement, n.Import) and statement.name == name)
+            or (isinstance(statement, n.Define) and statement.block.name == name)
+            or (isinstance(statement, n.Assign) and any(name in n.bound_names(t) for t in statement.targets))
+        ):
             yield statement
         elif isinstance(statement, n.If):
             yield from _bindings([*statement.body, *statement.orelse], name)
@@ -165,11 +165,19 @@ def member_of(m: Machine, whole: Value, name: str) -> Value:
         if found := global_value(m, module, name):
             return found
         is_package = os.path.basename(module.path) == "__init__.py"
-        submodule = m.project.find(module, name, 1) if is_package else None
-        return namespace(m, submodule) if submodule else m.unknown(name)
+        return within_package(m, whole.scope, name) if is_package else m.unknown(name)
     dotted = f"{whole.label}.{name}"
     if dotted.startswith("torch."):
         return m.library(_SYNONYMS.sub(lambda match: ".".join(match[0].split(".")[:2]), dotted))
     # A folder with no __init__.py looks like a library until one of its files is named.
     submodule = None if dotted.startswith(("builtins.", "numpy.")) else m.project.find(m.frame.module, dotted)
     return namespace(m, submodule) if submodule else m.library(dotted)
+
+
+def within_package(m: Machine, package: Frame, dotted: str) -> Value:
+    if submodule := m.project.find(package.module, dotted, 1):
+        return namespace(m, submodule)
+    # It may be a folder with no __init__.py.
+    folder = m.unknown(dotted)
+    folder.scope = package
+    return folder

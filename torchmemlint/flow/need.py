@@ -10,8 +10,9 @@ from torchmemlint.flow.project import Module
 from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.roles import PER_BATCH, Role, Roles
 from torchmemlint.flow.trace import Backward, Trace
-from torchmemlint.flow.values import Loop, Op, Site, Value, enclosing_loops, owners
+from torchmemlint.flow.values import Frame, Link, Loop, Op, Site, Value, enclosing_loops, owners
 from torchmemlint.knowledge import frameworks
+from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax.outline import Block
 
 _MAKES_LOSS = re.compile(r"loss|forward|objective|penalty|closure", re.I)
@@ -24,6 +25,16 @@ class Fate(Enum):
     RAISES = auto()  # the next backward() runs into the freed graph
     RETAINED = auto()  # each backward() runs through all earlier steps
     UNSEEN = auto()  # the steps are taken out of sight, so any of these
+
+
+def shared_name(target: n.Expr | None, frame: Frame) -> str:
+    """How other functions would name a holder: ".attribute", or a global's name. A local has none."""
+    while isinstance(target, n.Index):
+        target = target.value
+    if isinstance(target, n.Attr):
+        return f".{target.name}"
+    is_global = isinstance(target, n.Name) and (frame.function is None or target.id not in frame.cells)
+    return n.last_name(target) if target and is_global else ""
 
 
 class Need:
@@ -40,7 +51,7 @@ class Need:
         loops = enclosing_loops(source.site.context)
         inner = loops[: loops.index(loop)] if loop in loops else []
         return not any(
-            each.over == "batches" or each.moves_items and self._roles[each] in PER_BATCH for each in inner
+            each.over == "batches" or (each.moves_items and self._roles[each] in PER_BATCH) for each in inner
         )
 
     def fate(
@@ -51,7 +62,7 @@ class Need:
         if role is Role.PART or reach.is_needed_outside(holder, loop):
             return None
         visit = reach.backpropagated.get(source)
-        if source.site.context.grad is None or (source.op is not Op.FORWARD and source.link.name == "OPAQUE"):
+        if source.site.context.grad is None or (source.op is not Op.FORWARD and source.link is Link.OPAQUE):
             # Only the backward pass shows that there is a graph, so it must be on this path.
             if visit is None or not _on_path(visit, site):
                 return None
@@ -87,9 +98,13 @@ class Need:
         """Code that was not followed names the holder and may backpropagate it."""
         return any(
             "backward" in block.words or "grad" in block.words or _MAKES_LOSS.search(block.name)
-            for block in self._not_followed(self._module.mentions.get(name, []))
-            if re.search(rf"\.{re.escape(name)}\b", block.code) or name in self._module.script_words
+            for block in self._naming(name)
         )
+
+    def _naming(self, name: str, followed_by: str = "") -> list[Block]:
+        pattern = re.compile(rf"{re.escape(name)}\b{followed_by}")
+        blocks = self._not_followed(self._module.mentions.get(name.lstrip("."), []))
+        return [block for block in blocks if pattern.search(block.code)]
 
     def _not_followed(self, blocks: list[Block]) -> list[Block]:
         return [
@@ -100,11 +115,13 @@ class Need:
 
     def is_reset_elsewhere(self, name: str, site: Site) -> bool:
         """The module's users are given a way to cut its state, so they may well do so at each step."""
-        module, receiver = site.frame.module, site.frame.receiver
+        if self._naming(name, r".*detach_"):
+            return True
+        module, receiver, name = site.frame.module, site.frame.receiver, name.lstrip(".")
         writers = [
             block for block in module.attribute_writers.get(name, []) if block not in self._trace.entered
         ]
-        if writers or any("detach_" in block.words for block in module.mentions.get(name, [])):
+        if writers:
             return True
         if receiver is None or receiver.cls is None:
             return False
@@ -116,9 +133,8 @@ class Need:
 
     def is_released_each_step(self, name: str) -> bool:
         """Another of the framework's per-batch hooks handles the holder."""
-        others = self._not_followed(self._module.mentions.get(name, []))
-        pattern = re.compile(rf"\.{re.escape(name)}\s*(=[^=]|\.(clear|pop|detach))")
-        return any(block.name in frameworks.STEP_NAMES and pattern.search(block.code) for block in others)
+        others = self._naming(name, r"\s*(=[^=]|\.(clear|pop|detach))")
+        return any(block.name in frameworks.STEP_NAMES for block in others)
 
     @cached_property
     def _trained(self) -> dict[Value, list[Backward]]:

@@ -41,7 +41,7 @@ def instantiate(m: Machine, cls: Value, arguments: Arguments, instance: Value | 
 def _can_wait(m: Machine, instance: Value, cls: Value, arguments: Arguments) -> bool:
     """A part, or another file's object, is built when it is used, unless that may freeze, hook or oversize."""
     is_foreign = cls.scope is not None and cls.scope.module is not m.project.main
-    if not (is_foreign or any(function.name == "__init__" for function in m.stack)):
+    if not (is_foreign or m.is_earlier or any(function.name == "__init__" for function in m.stack)):
         return False
     if instance.kind is Kind.OBJECT and not any(
         value.identity.kind is Kind.MODULE for value in arguments.all()
@@ -100,6 +100,8 @@ def attribute(m: Machine, value: Value, name: str) -> Value:
     holder = resolved(m, value)
     if holder.kind in (Kind.LIBRARY, Kind.NAMESPACE) and holder.op is not Op.JOIN:
         return names.member_of(m, holder, name)
+    if holder.kind is Kind.UNKNOWN and holder.scope:
+        return names.within_package(m, holder.scope, f"{holder.label}.{name}")
     if not (holder.cls and classes.find_method(m, holder.cls, name)):
         modules.finish_building(m, holder)
     if holder.fields and name in holder.fields and (found := m.read(holder.fields[name])):
@@ -134,11 +136,9 @@ def attribute(m: Machine, value: Value, name: str) -> Value:
 
 
 def _unknown_attribute(m: Machine, holder: Value, name: str) -> Value:
-    if holder.op is Op.INPUT:
-        return m.unknown(name, holder.born)
-    member = containers.unseen_member(m, holder, name)
-    member.born = holder.born
-    return member
+    return (
+        m.unknown(name, holder.born) if holder.op is Op.INPUT else containers.unseen_member(m, holder, name)
+    )
 
 
 def _remember(m: Machine, holder: Value, name: str, value: Value) -> Value:
@@ -190,22 +190,28 @@ def _from_class(m: Machine, holder: Value, cls: Value, name: str) -> Value | Non
 
 
 def _assigned_elsewhere(m: Machine, instance: Value, cls: Value, name: str) -> Value | None:
-    """An attribute that a set-up method other than the constructor gives a newly built object."""
+    """An attribute that a method which was not followed gives a newly built object."""
     pattern = re.compile(rf"self\.{re.escape(name)}\s*(?::[^=\n]*)?=\s*(?:[\w.]+\(|[\[{{])")
-    for block in classes.class_blocks(m, cls):
-        for method_name, method_block in block.methods.items():
-            method = classes.find_method(m, cls, method_name) if pattern.search(method_block.code) else None
+    for base in classes.lineage(m, cls):
+        for method_name, method_block in base.block.methods.items() if base.block else ():
+            is_setter = name in method_block.words and pattern.search(method_block.code)
+            method = classes.method_of(m, base, method_name) if is_setter else None
             code = functions.definition(m, method) if method else None
             if method is None or code is None or method.scope is None or code in m.stack:
                 continue
             frame = Frame(method.scope.module, code, method.scope, receiver=instance, owner_class=method.cls)
             for param in code.params:
                 names.cell_in(frame, param.name).value = instance if param.name == "self" else None
-            for statement in _assignments(code.body, f"self.{name}"):
-                with m.earlier(frame):
-                    value = m.evaluate(statement.value)
+            with m.earlier(frame, instance.born):
+                options = [m.evaluate(each.value) for each in _assignments(code.body, f"self.{name}")]
+                value = either(m, options[:3]) if options else None
+            if value and value.kind is not Kind.PLAIN and not value.source:
+                # Other statements may have added to it, or frozen it.
+                value.identity.is_exact = False
                 value.identity.is_partly_frozen |= "requires_grad" in method_block.code
-                return value if value.kind not in (Kind.UNKNOWN, Kind.PLAIN) and not value.source else None
+                if value.label[3:] in layers.CONTAINERS and not value.items:
+                    value.label = ""
+                return value
     return None
 
 

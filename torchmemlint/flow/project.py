@@ -55,6 +55,10 @@ class Module:
         return any(not level and name.partition(".")[0] in RIVAL_PACKAGES for level, name in self.imported)
 
     @cached_property
+    def freezes(self) -> bool:
+        return "requires_grad" in self.source.code
+
+    @cached_property
     def routines(self) -> list[tuple[Block | None, Block]]:
         """Every function and method outside other functions, with its class."""
         found: list[tuple[Block | None, Block]] = []

@@ -5,16 +5,24 @@ from __future__ import annotations
 import builtins
 import keyword
 import re
-from math import prod
 
 from torchmemlint.flow.project import Module
 from torchmemlint.knowledge import frameworks, layers
 from torchmemlint.knowledge.conventions import LOADER_NAME
-from torchmemlint.syntax.outline import Block
+from torchmemlint.syntax.outline import WORD, Block
 
 _WATCHED = frozenset(
-    """backward manual_backward register_forward_hook register_forward_pre_hook register_backward_hook
-    register_full_backward_hook LBFGS TensorDataset Engine""".split()
+    [
+        "backward",
+        "manual_backward",
+        "register_forward_hook",
+        "register_forward_pre_hook",
+        "register_backward_hook",
+        "register_full_backward_hook",
+        "LBFGS",
+        "TensorDataset",
+        "Engine",
+    ]
 )
 _STEP_NAMES = frameworks.STEP_NAMES | frameworks.EVALUATION_STEP_NAMES
 # A loop, unless it plainly runs over the parts of a module or a dict.
@@ -24,10 +32,10 @@ _LOOP = re.compile(
 # In a module's method, a loop is a step only with one of these.
 _STEP_SIGNS = re.compile(r"\.(?:eval|cuda|to)\(|\bnext\(")
 _CONSTRUCTOR_STEP_SIGNS = re.compile(r"\.(?:eval|cuda|empty_cache)\(|\bnext\(")
-_CALLED = re.compile(r"(\w*)\s?\(")
-_HARMLESS_CALLS = frozenset([*dir(builtins), *dir(str), *dir(dict), *keyword.kwlist, "item", "numel"]) - {
-    "next"
-}
+_CALLED = re.compile(r"\b(\w+)\s?\(")
+_HARMLESS_CALLS = frozenset(
+    [*dir(builtins), *dir(str), *dir(dict), *keyword.kwlist, "item", "numel", "append"]
+) - {"next"}
 # A statement that may change an object: an assignment through one, or a call made for its effect.
 _CHANGES_STATE = re.compile(
     r"(?!(?:return|if|elif|assert|for|while|with|raise)\b)"
@@ -38,16 +46,18 @@ _CHANGES_STATE = re.compile(
 _OWN_CALL = re.compile(r"\bself\.(\w+)\(")
 _BUFFER = re.compile(r"""register_buffer\(\s*['"](\w+)""")
 _NUMBER = re.compile(r"(?<![\w.])\d[\d_]{0,24}(?:\s*(?:\*\*?|<<)\s*\d[\d_]{0,24})*(?![\w.])")
+_FACTOR = re.compile(r"(\d+)(?:\s*(\*\*|<<)\s*(\d+))?")
 _CONSTANT = re.compile(r"([\w, ]+)(?::[^=]*)?=[\d\s_*<(),]+")
 _NAMED_SIZE = re.compile(rf"\b(?:{'|'.join(layers.SIZINGS)})\([^)]*\b[A-Z_]{{3,}}\b")
-_BUILDS = re.compile(r"\b[A-Z]\w*[a-zA-Z\d]\(")
 
 
 class Signs:
     def __init__(self, module: Module, max_layer_bytes: int) -> None:
         # No layer reaches the limit unless one of its sizes is about this large.
         self._large_size = int((max_layer_bytes / 4) ** 0.5 / 4)
-        self._classes = frozenset(owner.name for owner, _ in module.routines if owner)
+        self._modules = frozenset(
+            owner.name for owner, _ in module.routines if owner and "Module" in owner.header.code
+        )
         constants = [match for block in module.script if (match := _CONSTANT.fullmatch(block.code[:200]))]
         self._large_names = frozenset(
             name
@@ -60,11 +70,9 @@ class Signs:
         words, code = block.words, block.code
         if words & _WATCHED or block.name in _STEP_NAMES or "cache" in block.decorator_code:
             return True
-        if "load" in words and "load_state_dict" in words or "map_location" in words:
+        if ("load" in words and "load_state_dict" in words) or "map_location" in words:
             return True
-        if _NAMED_SIZE.search(code) or (
-            _BUILDS.search(code) and (words & self._large_names or self._has_large_number(code))
-        ):
+        if self._may_build_large_layer(block):
             return True
         if owner and block.name == "forward":
             return self._may_change_state(owner, block, set())
@@ -77,6 +85,15 @@ class Signs:
             return bool(signs.search(code)) or any(LOADER_NAME.fullmatch(word) for word in words)
         return True
 
+    def _may_build_large_layer(self, block: Block) -> bool:
+        """A large number is in the same block as a layer, or as a module of this file."""
+        names_layer = not block.words.isdisjoint(layers.SIZINGS)
+        if names_layer and _NAMED_SIZE.search(block.code):
+            return True
+        if names_layer or block.words & self._modules:
+            return bool(block.words & self._large_names) or self._has_large_number(block.code)
+        return False
+
     def _may_change_state(self, owner: Block, method: Block, seen: set[Block]) -> bool:
         """Or builds a layer."""
         seen.add(method)
@@ -85,7 +102,7 @@ class Signs:
             return True
         constructor = owner.methods.get("__init__")
         buffers = _BUFFER.findall(constructor.text) if constructor else []
-        if method.words & {*buffers, *layers.WEIGHTED, *self._classes} - {owner.name}:
+        if method.words & {*buffers, *layers.WEIGHTED, *self._modules} - {owner.name}:
             return True
         for name in _OWN_CALL.findall(method.code):
             if helper := owner.methods.get(name):
@@ -96,27 +113,28 @@ class Signs:
         return False
 
     def _has_large_number(self, code: str) -> bool:
-        return any(
-            "**" in number
-            or "<<" in number
-            or prod(map(int, number.replace("_", "").split("*"))) >= self._large_size
-            for number in _NUMBER.findall(code)
-        )
+        return any(_magnitude(number) >= self._large_size for number in _NUMBER.findall(code))
+
+
+def _magnitude(number: str) -> int:
+    """The value of a product of integers and their powers."""
+    value = 1
+    for base, operator, exponent in _FACTOR.findall(number.replace("_", "")):
+        power = min(int(exponent or 1), 64)
+        value *= int(base) << power if operator == "<<" else int(base) ** power
+    return value
 
 
 def _has_loop(block: Block) -> bool:
-    """A comprehension that calls nothing but built-in functions does not count."""
+    """A loop that calls nothing but built-in functions does not count."""
     if not block.words & {"for", "while"}:
         return False
     for line in block.source.lines[block.first : block.stop]:
         code = line.code
         if ("for" in code or "while" in code) and _LOOP.search(code):
-            is_statement = code.startswith(("for", "while", "async"))
-            if (
-                is_statement
-                or ")(" in code
-                or "](" in code
-                or set(_CALLED.findall(code)) - _HARMLESS_CALLS - {""}
-            ):
+            body = line.block.code if code.startswith(("for", "while", "async")) else code
+            if ")(" in body or "](" in body or set(_CALLED.findall(body)) - _HARMLESS_CALLS:
+                return True
+            if body is not code and any(map(LOADER_NAME.fullmatch, WORD.findall(code))):
                 return True
     return False

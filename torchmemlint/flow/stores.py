@@ -100,7 +100,7 @@ def set_attribute(m: Machine, target: n.Expr, value_of_holder: Value, name: str,
 
 def require_grad(m: Machine, value: Value, flag: Value) -> None:
     target = value.identity
-    if flag.const is True and target.kind is not Kind.MODULE and not target.is_leaf:
+    if flag.const is True and target.kind is not Kind.MODULE and not target.is_leaf and target.owner is None:
         value.is_leaf = target.is_leaf = True
     else:
         freeze(m, value, flag.const is not True)
@@ -108,6 +108,7 @@ def require_grad(m: Machine, value: Value, flag: Value) -> None:
 
 def set_item(m: Machine, target: n.Index, value_of_holder: Value, key: Value, value: Value) -> None:
     holder = objects.resolved(m, value_of_holder)
+    modules.finish_building(m, holder)
     if holder.cls and (method := classes.find_method(m, holder.cls, "__setitem__")):
         functions.follow(m, classes.bind(method, holder), Arguments([key, value]))
     elif holder.kind is Kind.TENSOR:

@@ -67,6 +67,7 @@ def share(m: Machine, op: Op, base: Value) -> Value:
     else:
         result = compute(m, op, [base])
     result.place, result.is_wide, result.loaded_in = base.place, base.is_wide, base.loaded_in
+    result.is_volatile = base.is_volatile
     result.shape = base.shape if op in (Op.CONVERT, Op.DETACH) else None
     return result
 

@@ -60,8 +60,8 @@ def call_library(m: Machine, callee: Value, arguments: Arguments) -> Value:
     else:
         result = unseen_call(m, name, arguments)
     result.is_foreign = (
-        "." in path and package not in TORCH_PACKAGES and name[:1].isupper() or name == "pipeline"
-    )
+        "." in path and package not in TORCH_PACKAGES and name[:1].isupper()
+    ) or name == "pipeline"
     result.label = "accelerator" if name == "Accelerator" else ""
     return result
 
@@ -137,7 +137,7 @@ def _autograd(m: Machine, name: str, arguments: Arguments) -> Value | None:
         variable = tensors.share(m, Op.DETACH, first)
         wants_grad, volatile = arguments.keywords.get("requires_grad"), arguments.keywords.get("volatile")
         variable.is_leaf = wants_grad is not None and wants_grad.const is True
-        variable.label = "volatile" if volatile and volatile.const is True else ""
+        variable.is_volatile = volatile is not None and volatile.const is True
         return variable
     return None
 

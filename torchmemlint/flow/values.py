@@ -205,6 +205,8 @@ class Value:
     place: Place | None = None
     shape: tuple[int | None, ...] | None = None
     is_integer = False
+    # Made with `volatile=True`, which shows that no gradient is wanted.
+    is_volatile = False
     # It has the size of a model's output for a batch.
     is_wide = False
     # The loop whose loader yielded this very storage.
@@ -226,6 +228,8 @@ class Value:
     capacity: int | None = None
     # What `zip` or `enumerate` was given.
     zipped: tuple[Value, ...] = ()
+    # The members that have been asked of a value whose structure is not known.
+    unseen: dict[object, Value] | None = None
     # What was put in or tied to it after it was made.
     later: list[Value] | None = None
 

@@ -16,22 +16,82 @@ GRAD_SWITCHES = frozenset({"no_grad", "inference_mode", "set_grad_enabled"})
 
 # Members of a model's output that carry its graph.
 LIVE_OUTPUTS = frozenset(
-    "attentions hidden_states last_hidden_state logits loss past_key_values pooler_output".split()
+    ["attentions", "hidden_states", "last_hidden_state", "logits", "loss", "past_key_values", "pooler_output"]
 )
 
 TORCH_PACKAGES = frozenset(
-    """accelerate deepspeed diffusers ignite lightning peft pytorch_lightning timm torch torchaudio
-    torchmetrics torchvision transformers trl""".split()
+    [
+        "accelerate",
+        "deepspeed",
+        "diffusers",
+        "ignite",
+        "lightning",
+        "peft",
+        "pytorch_lightning",
+        "timm",
+        "torch",
+        "torchaudio",
+        "torchmetrics",
+        "torchvision",
+        "transformers",
+        "trl",
+    ]
 )
 RIVAL_PACKAGES = frozenset(
-    "chainer flax jax keras megengine mindspore mlx mxnet oneflow paddle tensorflow tinygrad".split()
+    [
+        "chainer",
+        "flax",
+        "jax",
+        "keras",
+        "megengine",
+        "mindspore",
+        "mlx",
+        "mxnet",
+        "oneflow",
+        "paddle",
+        "tensorflow",
+        "tinygrad",
+    ]
 )
 # Packages that never run a backward pass through what they are given.
 DATA_PACKAGES = sys.stdlib_module_names | frozenset(
-    "PIL cv2 matplotlib mlflow numpy pandas scipy seaborn sklearn tensorboardX tqdm wandb".split()
+    [
+        "PIL",
+        "cv2",
+        "matplotlib",
+        "mlflow",
+        "numpy",
+        "pandas",
+        "scipy",
+        "seaborn",
+        "sklearn",
+        "tensorboardX",
+        "tqdm",
+        "wandb",
+    ]
 )
 # Methods that only show or record their arguments, on any receiver.
 REPORTING_METHODS = frozenset(
-    """add_histogram add_image add_images add_scalar add_scalars debug error format info join log log_dict
-    log_metric log_metrics print save set_description set_postfix warning write""".split()
+    [
+        "add_histogram",
+        "add_image",
+        "add_images",
+        "add_scalar",
+        "add_scalars",
+        "debug",
+        "error",
+        "format",
+        "info",
+        "join",
+        "log",
+        "log_dict",
+        "log_metric",
+        "log_metrics",
+        "print",
+        "save",
+        "set_description",
+        "set_postfix",
+        "warning",
+        "write",
+    ]
 )

@@ -109,8 +109,8 @@ def is_module_base(base: str) -> bool:
     package, name = base.partition(".")[0], base.rpartition(".")[2]
     if package == "torch":
         return (
-            base.startswith("torch.nn.") and name not in ("Parameter", "Function") or name == "ScriptModule"
-        )
+            base.startswith("torch.nn.") and name not in ("Parameter", "Function")
+        ) or name == "ScriptModule"
     return name == "LightningModule" or (
         package == "transformers" and "Model" in name and "Output" not in name
     )

@@ -53,15 +53,33 @@ SIZINGS: dict[str, Sizing] = {
 
 # In eval mode these take another code path when gradients are off, and its results can differ.
 FAST_PATH = frozenset(
-    """MultiheadAttention Transformer TransformerDecoder TransformerDecoderLayer TransformerEncoder
-    TransformerEncoderLayer""".split()
+    [
+        "MultiheadAttention",
+        "Transformer",
+        "TransformerDecoder",
+        "TransformerDecoderLayer",
+        "TransformerEncoder",
+        "TransformerEncoderLayer",
+    ]
 )
 WEIGHTED = (
     frozenset(SIZINGS)
     | FAST_PATH
     | frozenset(
-        """BatchNorm1d BatchNorm2d BatchNorm3d ConvTranspose1d ConvTranspose2d ConvTranspose3d GroupNorm
-        LayerNorm LazyLinear PReLU RMSNorm SyncBatchNorm""".split()
+        [
+            "BatchNorm1d",
+            "BatchNorm2d",
+            "BatchNorm3d",
+            "ConvTranspose1d",
+            "ConvTranspose2d",
+            "ConvTranspose3d",
+            "GroupNorm",
+            "LayerNorm",
+            "LazyLinear",
+            "PReLU",
+            "RMSNorm",
+            "SyncBatchNorm",
+        ]
     )
 )
 CONTAINERS = frozenset({"ModuleDict", "ModuleList", "Sequential"})

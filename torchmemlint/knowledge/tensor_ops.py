@@ -78,23 +78,71 @@ ATTRIBUTES: dict[str, Effect] = {
 
 # In-place methods that tie the receiver to their arguments' graphs, on top of the history it has.
 IN_PLACE = frozenset(
-    "add_ addcdiv_ addcmul_ addmm_ copy_ div_ index_add_ index_copy_ lerp_ mul_ scatter_ scatter_add_ sub_".split()
+    [
+        "add_",
+        "addcdiv_",
+        "addcmul_",
+        "addmm_",
+        "copy_",
+        "div_",
+        "index_add_",
+        "index_copy_",
+        "lerp_",
+        "mul_",
+        "scatter_",
+        "scatter_add_",
+        "sub_",
+    ]
 )
 OVERWRITES = frozenset({"copy_", "index_copy_", "scatter_"})
 
 # Functions of `torch` that make a tensor on the host, unless given a device. The first take a shape.
-SHAPED_FACTORIES = frozenset("empty ones rand randn zeros".split())
+SHAPED_FACTORIES = frozenset(["empty", "ones", "rand", "randn", "zeros"])
 FACTORIES = SHAPED_FACTORIES | frozenset(
-    "arange eye from_numpy full linspace randint randperm tensor".split()
+    ["arange", "eye", "from_numpy", "full", "linspace", "randint", "randperm", "tensor"]
 )
 LEGACY_TYPES = frozenset(
-    "BoolTensor ByteTensor DoubleTensor FloatTensor HalfTensor IntTensor LongTensor Tensor".split()
+    [
+        "BoolTensor",
+        "ByteTensor",
+        "DoubleTensor",
+        "FloatTensor",
+        "HalfTensor",
+        "IntTensor",
+        "LongTensor",
+        "Tensor",
+    ]
 )
 FLOAT_TYPES = frozenset(
-    "DoubleTensor FloatTensor HalfTensor bfloat16 double float float16 float32 float64 half".split()
+    [
+        "DoubleTensor",
+        "FloatTensor",
+        "HalfTensor",
+        "bfloat16",
+        "double",
+        "float",
+        "float16",
+        "float32",
+        "float64",
+        "half",
+    ]
 )
 INTEGER_TYPES = frozenset(
-    "BoolTensor ByteTensor IntTensor LongTensor bool int int16 int32 int64 int8 long short uint8".split()
+    [
+        "BoolTensor",
+        "ByteTensor",
+        "IntTensor",
+        "LongTensor",
+        "bool",
+        "int",
+        "int16",
+        "int32",
+        "int64",
+        "int8",
+        "long",
+        "short",
+        "uint8",
+    ]
 )
 
 # Methods of torch.distributions, and whether the result carries the parameters' graph.

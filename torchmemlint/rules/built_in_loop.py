@@ -107,7 +107,7 @@ def _is_fresh_layer(facts: Facts, operation: Operation, loop: Loop) -> bool:
     parts = parts_of(layer)
     is_filled = layer in loaded or any(part in facts.mutated or part.label == "parameters" for part in parts)
     is_called = any(
-        value.made_by in parts or value.called == layer.label and loop.spans(value.born)
+        value.made_by in parts or (value.called == layer.label and loop.spans(value.born))
         for value in facts.trace.values
         if value.op is Op.FORWARD
     )

@@ -63,9 +63,7 @@ def check(facts: Facts) -> Iterator[Report]:
             each
             for each in call_stack(site)
             if each.frame.start <= loop.start
-            or loop.over == "calls"
-            and each.frame.caller
-            and each.frame.caller.frame is loop.frame
+            or (loop.over == "calls" and each.frame.caller and each.frame.caller.frame is loop.frame)
         )
         if not facts.is_own(place):
             continue

@@ -48,12 +48,13 @@ from collections.abc import Iterator
 from torchmemlint.flow.facts import Facts
 from torchmemlint.rules.keeping import leak_report
 from torchmemlint.rules.reports import Report
+from torchmemlint.syntax import nodes as n
 
 
 def check(facts: Facts) -> Iterator[Report]:
     for leak in facts.leaks:
         if leak.kind == "container":
             report = leak_report(facts, leak, "keep `{value}.detach()` instead")
-            if report.fix is None:
-                report.help = "detach each tensor before it is kept"
+            if not isinstance(report.value, n.Name):
+                report.help = "call `.detach()` on each tensor before it is kept"
             yield report

@@ -132,7 +132,11 @@ def _repeats_on_one_module(facts: Facts, operation: Operation) -> bool:
     context, module = operation.site.context, operation.receiver
     loop = facts.roles.steps(context)[0]
     is_conditional = any(not guard.implied for guard in context.guards[len(loop.guards) :])
-    if module is None or is_conditional or facts.roles[loop] is Role.OTHER and not _calls_module(facts, loop):
+    if (
+        module is None
+        or is_conditional
+        or (facts.roles[loop] is Role.OTHER and not _calls_module(facts, loop))
+    ):
         return False
     return module.identity.born < loop.start and module.op not in (Op.VIEW, Op.ITEM)
 

@@ -81,7 +81,7 @@ def check(facts: Facts) -> Iterator[Report]:
 def _inference_loop(facts: Facts, event: Forward, sources: list[Value]) -> Loop | None:
     """The loop in which `event` records a graph for nothing."""
     context, reach = event.site.context, facts.reach
-    is_inference = event.in_eval or any(_is_volatile(value) for value in event.inputs)
+    is_inference = event.in_eval or any(value.is_volatile for value in event.inputs)
     if not (is_inference and sources and context.grad) or any(
         value.identity.is_leaf for value in event.inputs
     ):
@@ -103,12 +103,6 @@ def _inference_loop(facts: Facts, event: Forward, sources: list[Value]) -> Loop 
         return None
     is_over_data = facts.roles[loop] in PER_BATCH and loop not in facts.roles.with_backward
     return loop if is_over_data or not any(reach.escapes(source) for source in sources) else None
-
-
-def _is_volatile(value: Value) -> bool:
-    if value.op in (Op.CONVERT, Op.VIEW, Op.JOIN):
-        return any(_is_volatile(parent) for parent in value.parents[:2] if value.born - parent.born < 500)
-    return value.label == "volatile"
 
 
 def _place(facts: Facts, event: Forward, sources: list[Value], loop: Loop) -> Site | None:

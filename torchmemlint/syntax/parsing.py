@@ -25,30 +25,35 @@ _SURROUNDINGS = {
 }
 
 
-def parse(text: str, first_line: int = 1) -> cst.Module:
+def parse(text: str) -> cst.Module:
     try:
         return cst.parse_module(text)
     except cst.ParserSyntaxError as error:
         line = min(error.raw_line, text.rstrip().count("\n") + 1)
-        raise SourceError("invalid syntax", first_line + line - 1, error.raw_column + 1) from None
+        raise SourceError("invalid syntax", line, error.raw_column + 1) from None
     except _PARSER_ERRORS as error:
-        raise SourceError(f"libcst cannot parse this code: {error}", first_line) from None
+        raise SourceError(str(error)) from None
 
 
 def lower_block(block: Block) -> list[n.Stmt]:
     source = block.source
     lines = source.lines[block.first : block.header.index + 1 if block.kind == "class" else block.stop]
     indent = lines[0].indent
-    text = indent + source.text[lines[0].start : lines[-1].end] + "\n"
+    # Blank lines, comment lines and docstrings would only make more nodes.
+    text = "".join(f"{line.indent}{'pass' if _is_docstring(line) else line.text}\n" for line in lines)
     if block.kind == "class" and block.header.code.rstrip().endswith(":"):
         text += indent + " 0\n"
-    first_line = source.position(lines[0].start)[0]
-    if indent:
-        outer = parse("if 0:\n" + text, first_line - 1).body[0]
-        statement: cst.CSTNode = cst.ensure_type(outer, cst.If).body.body[0]
-    else:
-        statement = parse(text, first_line).body[0]
-    return StatementLowering(iter(lines)).outermost(statement)
+    try:
+        statement = parse("if 0:\n" + text if indent else text).body[0]
+    except SourceError as error:
+        reason = f"libcst cannot parse this statement: {error}"
+        raise SourceError(reason, *source.position(lines[0].start)) from None
+    inner = cst.ensure_type(statement, cst.If).body.body[0] if indent else statement
+    return StatementLowering(iter(lines)).outermost(inner)
+
+
+def _is_docstring(line: Line) -> bool:
+    return line.source.code[line.start] == '"' and line.code.rstrip() == '"'
 
 
 def offsets_on(line: Line) -> dict[int, tuple[int, int]]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 import re
+import symtable
 import sys
 import threading
 import warnings
@@ -84,7 +84,8 @@ def check_syntax(text: str) -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            ast.parse(text)
+            # The symbol table is the cheapest thing that needs a full parse.
+            symtable.symtable(text, "<source>", "exec")
     except SyntaxError as error:
         refusal = SourceError(f"syntax error: {error.msg}", error.lineno, error.offset or None)
     except (ValueError, RecursionError, MemoryError) as error:

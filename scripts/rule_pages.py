@@ -1,0 +1,34 @@
+"""Writes docs/rules/ from the rules' docstrings. With --check, fails if it is out of date instead."""
+
+import sys
+from pathlib import Path
+
+from torchmemlint.catalogue import RULES
+from torchmemlint.rules import documentation
+
+FOLDER = Path(__file__).parent.parent / "docs" / "rules"
+INTRODUCTION = """# Rules
+
+All are on by default. `torchmemlint rule CODE` prints the same pages.
+
+A finding's level follows its facts. `error`: device memory grows without bound, or the step will raise.
+`warning`: host memory grows, or the peak is higher than needed. `note`: only time is lost.
+
+| Code | Name | Reports |
+|---|---|---|
+"""
+
+
+def pages() -> dict[str, str]:
+    rows = [f"| {rule.code} | [{rule.name}]({rule.name}.md) | {rule.summary} |\n" for rule in RULES.values()]
+    each = {f"{rule.name}.md": documentation(rule.code) for rule in RULES.values()}
+    return {"README.md": INTRODUCTION + "".join(rows), **each}
+
+
+if __name__ == "__main__":
+    if "--check" in sys.argv:
+        current = {path.name: path.read_text(encoding="utf-8") for path in FOLDER.glob("*.md")}
+        sys.exit(0 if current == pages() else "docs/rules is out of date: run scripts/rule_pages.py")
+    FOLDER.mkdir(exist_ok=True)
+    for name, text in pages().items():
+        (FOLDER / name).write_text(text, encoding="utf-8")

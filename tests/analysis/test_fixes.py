@@ -1,0 +1,211 @@
+import textwrap
+
+import pytest
+from analysis_support import PROGRAMS, PROJECT_FILES, applied, check, fully_fixed, name_of
+
+FIXABLE = [path for path in PROGRAMS + PROJECT_FILES if "# expect" in path.read_text()]
+HEAD = "import torch\nfrom torch import nn\n"
+
+
+def only_fix(body):
+    text = HEAD + textwrap.dedent(body)
+    (finding,) = check(text)
+    return finding.fix, applied(text, finding.fix) if finding.fix else None
+
+
+@pytest.mark.parametrize("path", FIXABLE, ids=name_of)
+def test_fixes_parse_remove_their_finding_and_converge(path):
+    fixed = fully_fixed(path.read_text(), path)
+    assert [finding for finding in check(fixed, path) if finding.fix] == []
+
+
+SAFE = {
+    "a term of a total": (
+        """
+        def train(model, loader):
+            total = 0
+            for x in loader:
+                loss = model(x)
+                loss.backward()
+                total += loss * len(x)
+        """,
+        "total += loss.detach() * len(x)",
+    ),
+    "one member of a tuple": (
+        """
+        model, kept = nn.Linear(4, 4), []
+        for x in loader:
+            kept.append((x, model(x)))
+        """,
+        "kept.append((x, model(x).detach()))",
+    ),
+    "the state of an LSTM": (
+        """
+        lstm, state = nn.LSTM(4, 4), None
+        for x in loader:
+            out, state = lstm(x, state)
+        """,
+        "    if state is not None:\n        state = tuple(part.detach() for part in state)\n    out, state",
+    ),
+    "a needless flag among others": (
+        """
+        model = nn.Linear(4, 1)
+        for x in loader:
+            model(x).backward(torch.ones(1), retain_graph=True)
+        """,
+        "model(x).backward(torch.ones(1))",
+    ),
+    "an evaluation loop": (
+        """
+        model = nn.Linear(4, 4).eval()
+        for x in loader:
+            print(model(x).argmax())
+        """,
+        "with torch.no_grad():\n    for x in loader:\n        print(",
+    ),
+    "a module's move, keeping its comment": (
+        """
+        model = nn.Linear(4, 4)
+        for x in loader:
+            model.cuda()  # why not
+            model(x).backward()
+        """,
+        "model.cuda()\nfor x in loader:\n    # why not\n    model(x)",
+    ),
+    "a constant's copy": (
+        """
+        table = torch.ones(512, 512)
+        for x in loader:
+            print(x @ table.cuda())
+        """,
+        "table_on_device = table.cuda()\nfor x in loader:\n    print(x @ table_on_device)",
+    ),
+}
+
+UNSAFE = {
+    "a total that another caller may backpropagate": """
+        def score(loader):
+            model, total = nn.Linear(4, 4), 0
+            for x in loader:
+                total += model(x).mean()
+            return total
+        """,
+    "a total that a constant keeps from being trained on": """
+        TRAIN = False
+        model, total = nn.Linear(4, 4), 0
+        for x in loader:
+            total += model(x).mean()
+        if TRAIN:
+            total.backward()
+        """,
+    "a value that may be a tuple": """
+        for x in loader:
+            losses = step(x)
+            (sum(losses) if isinstance(losses, tuple) else losses).backward()
+            history.append(losses)
+        """,
+    "a sum over a loop that may not run": """
+        model, total = nn.Linear(4, 4), 0
+        for x in loader:
+            penalty = 0
+            for part in x:
+                penalty += model(part).mean()
+            (model(x).mean() + penalty).backward()
+            total += penalty
+        """,
+    "state that gradients flow through": """
+        gru, hidden = nn.GRU(4, 4), torch.zeros(1, 4)
+        for x in loader:
+            out, hidden = gru(x, hidden)
+            out.mean().backward(retain_graph=True)
+        """,
+    "an encoder with a fast path": """
+        model = nn.TransformerEncoderLayer(4, 2).eval()
+        for x in loader:
+            print(model(x).argmax())
+        """,
+    "a model that is handed in": """
+        def evaluate(model, loader):
+            model.eval()
+            for x in loader:
+                print(model(x).argmax())
+        """,
+    "a seed that promotes integers": """
+        labels = torch.Tensor()
+        for x, y in loader:
+            labels = torch.cat([labels, y])
+        """,
+    "a model that may carry state": """
+        for x in loader:
+            model(x).mean().backward(retain_graph=True)
+        """,
+    "a copy that is changed in place": """
+        table = torch.ones(512, 512)
+        for x in loader:
+            copy = table.cuda()
+            copy += x
+        """,
+    "a move after the first use": """
+        model = nn.Linear(4, 4)
+        for x in loader:
+            model(x).backward()
+            model.cuda()
+        """,
+    "a meter that also backpropagates": """
+        class Tracker:
+            def __init__(self):
+                self.total = 0
+
+            def add(self, loss):
+                self.total += loss
+                loss.backward()
+
+        model, tracker = nn.Linear(4, 4), Tracker()
+        for x in loader:
+            tracker.add(model(x).mean())
+        """,
+}
+
+
+@pytest.mark.parametrize(("body", "wanted"), SAFE.values(), ids=SAFE)
+def test_safe_fix(body, wanted):
+    fix, fixed = only_fix(body)
+    assert fix.safe
+    assert wanted in fixed
+
+
+@pytest.mark.parametrize("body", UNSAFE.values(), ids=UNSAFE)
+def test_a_fix_that_could_change_a_result_is_not_safe(body):
+    fix, _ = only_fix(body)
+    assert fix is None or not fix.safe
+
+
+def test_a_growing_tensor_becomes_a_list_and_one_join():
+    _, fixed = only_fix(
+        """
+        rows = torch.Tensor().cuda()
+        with torch.no_grad():
+            for x in loader:
+                rows = torch.cat((rows, x), dim=1)
+        """
+    )
+    assert fixed.endswith(
+        "rows = []\nwith torch.no_grad():\n    for x in loader:\n        rows.append(x)\nrows = torch.cat(rows, dim=1)\n"
+    )
+
+
+def test_a_statement_that_training_shares_gets_no_fix():
+    fix, _ = only_fix(
+        """
+        def run(model, loader, training):
+            model.train(training)
+            for x in loader:
+                loss = model(x).mean()
+                if training:
+                    loss.backward()
+
+        run(model, loader, True)
+        run(model, loader, False)
+        """
+    )
+    assert fix is None

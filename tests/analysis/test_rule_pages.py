@@ -1,0 +1,30 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from analysis_support import check
+
+from torchmemlint.catalogue import RULES
+from torchmemlint.rules import documentation
+
+
+def example(code, heading):
+    return re.search(rf"## {heading}\n\n```python\n(.*?)```", documentation(code), re.S)[1]
+
+
+@pytest.mark.parametrize("code", RULES)
+def test_the_bad_example_fires(code):
+    assert [finding.code for finding in check(example(code, "Bad"))] == [code]
+
+
+@pytest.mark.parametrize("code", RULES)
+def test_the_good_example_is_silent(code):
+    assert check(example(code, "Good")) == ()
+
+
+def test_the_generated_pages_are_current():
+    script = Path(__file__).parents[2] / "scripts" / "rule_pages.py"
+    done = subprocess.run([sys.executable, script, "--check"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
