@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from torchmemlint.confirm.child.plan import FEWEST_READINGS, PROGRAM, Plan
 from torchmemlint.confirm.judges import judge
-from torchmemlint.confirm.judges.costs import HEAP_NOISE
 from torchmemlint.confirm.judges.evidence import Evidence, node_bytes
 from torchmemlint.confirm.processes import (
     BOOT_FOLDER,
@@ -32,7 +31,8 @@ _SHARE_OF_MEMORY = 0.8
 # After one rank has its steps, the others get this long to finish theirs.
 _SECONDS_FOR_PEERS = 3
 _UNEXPLAINED_SHARE = 0.25
-_DEVICE_NOISE = 256
+# Slower growth, in bytes per step, is noise.
+_DEVICE_NOISE, _HEAP_NOISE = 256, 4000
 
 
 def confirm_program(targets: Sequence[Target], command: Sequence[str], options: Options) -> Confirmation:
@@ -241,6 +241,6 @@ def _unexplained(
             else 0
         )
 
-    rate = Rate(left("device", _DEVICE_NOISE), left("host", HEAP_NOISE))
+    rate = Rate(left("device", _DEVICE_NOISE), left("host", _HEAP_NOISE))
     curve = after_warm_up(record.process_curve("device" if rate.device else "host"))
     return [Unexplained(process.rank, rate, curve)] if rate.total else []

@@ -13,8 +13,6 @@ from torchmemlint.confirm.units import duration, size
 # Less time than this is lost in the cost of measuring it, or does not matter.
 _LEAST_SECONDS = 20e-6
 _LEAST_SHARE = 0.005
-# Slower growth of the heap is noise.
-HEAP_NOISE = 4000
 
 
 def _seconds(evidence: Evidence) -> float:
@@ -22,9 +20,7 @@ def _seconds(evidence: Evidence) -> float:
 
 
 def _is_flat(evidence: Evidence) -> bool:
-    record = evidence.record
-    on_host = grows(record.process_curve("host")) and (record.process_slope("host") or 0) > HEAP_NOISE
-    return not on_host and not grows(record.process_curve("device"))
+    return not grows(evidence.record.curve("host", "device"))
 
 
 def _timed(evidence: Evidence, what: str) -> Judgement:

@@ -26,9 +26,9 @@ def graph(evidence: Evidence) -> Judgement:
     per_node = evidence.node_bytes or TYPICAL_NODE_BYTES
     nodes = record.curve("nodes")
     saved = record.curve("graph_host", "graph_device")
-    curve = tuple(
-        (step, value + count * per_node) for (step, value), (_, count) in zip(saved, nodes, strict=True)
-    )
+    # The weights that the graph leads to are there anyway.
+    fixed = min(value for _, value in saved)
+    curve = tuple((a[0], a[1] - fixed + b[1] * per_node) for a, b in zip(saved, nodes, strict=True))
 
     def none(reason: str) -> Judgement:
         return Judgement("none", reason, evidence.zero, _payload(evidence), 0, curve=curve)

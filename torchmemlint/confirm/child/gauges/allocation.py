@@ -28,10 +28,12 @@ def _clock() -> float:
 
 
 class Duration(Gauge):
-    """The time of the flagged call, with the GPU's queue drained before and after."""
+    """The time of the flagged call, with the GPU's queue drained, and what is alive of its results."""
 
-    _start = 0.0
-    _seconds = 0.0
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self._start = self._seconds = 0.0
+        self._results = Survivors()
 
     def enter(self, holders: Sequence[object]) -> None:
         self._seconds = 0.0
@@ -41,10 +43,13 @@ class Duration(Gauge):
 
     def watch(self, value: Any) -> None:
         self._seconds += _clock() - self._start
+        storages = Storages()
+        storages.add(tensors_in([value], parameters=True))
+        self._results.add(storages.seen.values())
         self.shows = True
 
     def leave(self, holders: Sequence[object]) -> Reading | None:
-        return {"seconds": self._seconds}
+        return {"seconds": self._seconds, **self._results.alive()}
 
 
 class Rebuilt(Gauge):
