@@ -33,7 +33,9 @@ def run(tmp_path_factory):
             text = path.read_text().replace("FOLDER", folder.as_posix())
             path.write_text(text.replace("PORT", str(server.getsockname()[1])))
         files = sorted(project.rglob("*"))
-        outcome = confirm(project, "study.ipynb", "--steps", 24, "--at", "study.ipynb:cell3:5", *at(LINES))
+        outcome = confirm(
+            project, "study.ipynb", "uncalled.py", "--steps", 24, "--at", "study.ipynb:cell3:5", *at(LINES)
+        )
         yield SimpleNamespace(outcome=outcome, folder=folder, server=server, project=project, files=files)
 
 
@@ -41,6 +43,11 @@ def run(tmp_path_factory):
 def test_verdict(run, path, line, verdict, phrase):
     result = run.outcome.result(path, line)
     assert (result["verdict"], phrase in result["reason"]) == (verdict, True), result
+
+
+@pytest.mark.parametrize(("path", "line", "match"), marked(PROGRAMS, r"(TML\d+) (\w+)"))
+def test_rules_are_confirmed_in_code_that_nothing_calls(run, path, line, match):
+    assert run.outcome.result(path, line, code=match[1])["verdict"] == match[2]
 
 
 def test_a_snippet_has_no_side_effect(run):

@@ -88,6 +88,8 @@ class Places:
         if not covering:
             raise SourceError("the flagged statement was not found", span.line)
         statement = covering[-1]
+        if isinstance(statement, FUNCTIONS) != (gauge == "cache"):
+            raise SourceError("no experiment fits this form of the finding", span.line)
         parts = [node for node in ast.walk(statement) if isinstance(node, ast.expr)]
         around = [node for node in parts if position(node) <= start and end <= extent(node)[2:]]
         repeating = self._step_at(step, statement) if step else None

@@ -154,7 +154,7 @@ class _Inserter(ast.NodeTransformer):
     def _cached_function(self, site: Site, node: ast.FunctionDef, result: ast.AST) -> ast.AST:
         extents = [extent(decorator) for decorator in node.decorator_list]
         index = extents.index(site.focus) if site.focus in extents else 0
-        node.decorator_list.insert(index, _probe(site, "watch").func)
+        node.decorator_list.insert(index, placed(_probe(site, "watch").func, node))
         parameters = [name.arg for name in ast.walk(node.args) if isinstance(name, ast.arg)]
         called = _probe(site, "called", *(ast.Name(name, ast.Load()) for name in parameters))
         node.body.insert(ast.get_docstring(node) is not None, ast.Expr(called))
