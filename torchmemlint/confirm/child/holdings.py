@@ -17,17 +17,17 @@ _MOST_ATTRIBUTE_LEVELS = 5
 
 
 def tensors_in(roots: Iterable[object], closures: bool = False, parameters: bool = False) -> list[Tensor]:
-    """No property, iterator or other code of the user's is run."""
+    """A tensor comes once for each reference to it. No property or other code of the user's is run."""
     found: list[Tensor] = []
     seen: set[int] = set()
-    pending = deque((root, 0) for root in roots)
+    pending: deque[tuple[Any, int]] = deque((root, 0) for root in roots)
     while pending and len(seen) < _MOST_OBJECTS:
         item, level = pending.popleft()
+        if issubclass(type(item), Tensor) and (parameters or not isinstance(item, torch.nn.Parameter)):
+            found.append(item)
         if issubclass(type(item), _ATOMS) or id(item) in seen:
             continue
         seen.add(id(item))
-        if isinstance(item, Tensor) and (parameters or not isinstance(item, torch.nn.Parameter)):
-            found.append(item)
         pending.extend((member, level) for member in _members(item, closures))
         if level < _MOST_ATTRIBUTE_LEVELS:
             pending.extend((member, level + 1) for member in _attributes(item))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -178,5 +179,6 @@ def values_of(holders: Iterable[_Holder]) -> list[object]:
     for holder in holders:
         # Before the first step, the holder may not exist yet.
         with contextlib.suppress(Exception):
-            values.append(holder())
+            value = holder()
+            values.append(value.__self__ if isinstance(value, types.MethodType) else value)
     return values

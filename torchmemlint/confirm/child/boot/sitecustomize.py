@@ -34,6 +34,10 @@ sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 _supported = tuple(sys.version_info) >= (3, 10)
 if not _supported:
     sys.stderr.write("torchmemlint confirm needs Python 3.10 or newer, and " + sys.executable + " is older\n")
+    # If this is the command itself, it would train to its end unwatched.
+    if hasattr(os, "getsid") and os.getsid(0) == os.getpid():
+        sys.stderr.flush()
+        os._exit(2)
 if __name__ == "__main__":
     if _supported:
         _start("snippet.experiments")

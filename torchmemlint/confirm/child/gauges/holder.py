@@ -23,7 +23,7 @@ _NODES_PER_STEP = 50_000
 class Holder(Gauge):
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
-        self._old_roots: set[int] = set()
+        self._old_roots: Counter[int] = Counter()
         self._old_storages: dict[int, int] = {}
         self._next_walk = 0
         self._early: Reading | None = None
@@ -35,7 +35,7 @@ class Holder(Gauge):
 
     def enter(self, holders: Sequence[object]) -> None:
         tensors = tensors_in(holders)
-        self._old_roots = set(map(serial, roots_of(tensors)))
+        self._old_roots = Counter(map(serial, roots_of(tensors)))
         self._old_storages = _sizes(tensors)
 
     def leave(self, holders: Sequence[object]) -> Reading | None:
@@ -44,7 +44,12 @@ class Holder(Gauge):
         tensors = tensors_in(holders)
         roots = roots_of(tensors)
         new_roots = [root for root in roots if serial(root) not in self._old_roots]
-        self._feeds = self._feeds or any(map(is_leaf, nodes_behind(new_roots, stop_at=self._old_roots)))
+        # A further reference counts too: the value may come from elsewhere in the same holder.
+        self._feeds = (
+            self._feeds
+            or len(roots) > self._old_roots.total()
+            or any(map(is_leaf, nodes_behind(new_roots, stop_at=self._old_roots)))
+        )
         for root in new_roots[-_HOOKED_ROOTS:]:
             self.report_visits(root)
         if 0 < self.probe.steps < self._next_walk:
@@ -98,7 +103,7 @@ def _sizes(tensors: list[Tensor]) -> dict[int, int]:
 def _spare(tensors: list[Tensor]) -> tuple[int, int]:
     """Host and device bytes of the holder's storages that none of its tensors shows."""
     unused: Counter[tuple[bool, int]] = Counter()
-    for tensor in tensors:
+    for tensor in {id(tensor): tensor for tensor in tensors}.values():
         if (storage := storage_of(tensor)) is not None:
             key = (tensor.is_cuda, storage._cdata)
             unused[key] = unused.get(key, storage.nbytes()) - tensor.numel() * tensor.element_size()

@@ -156,6 +156,9 @@ class Rewriter(ast.NodeTransformer):
         )
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
+            test = _runtime("is_in", self.visit(node.left), self.visit(node.comparators[0]))
+            return test if isinstance(node.ops[0], ast.In) else ast.UnaryOp(ast.Not(), test)
         if len(node.ops) > 1 or type(node.ops[0]) not in _OPERATORS:
             return self.generic_visit(node)
         name = _OPERATORS[type(node.ops[0])]

@@ -111,6 +111,15 @@ class Runtime:
             self.world.guesses += any(isinstance(side, StandIn) and side._trait for side in (left, right))
         return self.calls.operate(label, name, left, right)
 
+    def is_in(self, item: Any, container: Any) -> bool:
+        if isinstance(item, StandIn) and isinstance(container, Mapping) and as_key(item) in container:
+            return True
+        if not isinstance(item, StandIn):
+            with contextlib.suppress(Exception):
+                return item in container
+        self.world.guesses += 1
+        return False
+
     def update_attribute(self, label: str, name: str, owner: Any, attribute: str, value: Any) -> None:
         setattr(owner, attribute, self.operate(label, name, self.attribute(label, owner, attribute), value))
 
@@ -254,7 +263,9 @@ class Runtime:
             yield element
             idle = 0 if world.probe.steps > steps else idle + 1
             if role in ("steps", "around"):
-                if world.is_done() or idle > (_MOST_IDLE_TURNS if role == "steps" else _SHORT_LOOP):
+                most_idle = _MOST_IDLE_TURNS if role == "steps" else _SHORT_LOOP
+                # A loop that takes no step lies within one, which must not be cut in half.
+                if idle > most_idle or (not idle and world.is_done()):
                     return
             elif turn >= (_SHORT_LOOP if role == "training" else _MOST_TURNS) or (
                 time.monotonic() - start > _MOST_SECONDS and turn >= world.readings_wanted / 4
