@@ -7,7 +7,6 @@ import contextlib
 import gc
 import random
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,16 +14,15 @@ from typing import Any
 import torch
 
 from ..events import Events
-from ..gauges.holder import Holder
-from ..holdings import is_leaf, nodes_behind, roots_of, tensors_in
 from ..instrument import instrument
 from ..plan import FEWEST_READINGS, Plan, Snippet, Variant
-from ..probe import Probe, describe, values_of
+from ..probe import describe
 from .driver import Driver, top_level_seeds
 from .leads import Leads
 from .modules import Project
 from .notes import listing
 from .runtime import Runtime
+from .snippet_probe import SnippetProbe
 from .standin import StandIn
 from .world import Stop, World
 
@@ -57,47 +55,6 @@ class _Attempt:
     shows: bool
     # Whether one run of the loop was long enough to show a trend.
     long_loop: bool
-
-
-class _SnippetProbe(Probe):
-    world: World
-    single = False
-    raised = False
-    longest_lap = 0
-    _lap_start = (0, 0)
-
-    def enter(self, holders: Iterable[Any]) -> bool:
-        self.world.in_site = True
-        self.world.ran_with_grad |= torch.is_grad_enabled()
-        return super().enter(holders)
-
-    def leave(self, holders: Iterable[Any], error: BaseException | None) -> None:
-        self.world.in_site = False
-        super().leave(holders, error)
-        if self.readings <= FEWEST_READINGS and self.world.assumed and isinstance(self.gauge, Holder):
-            self._ask(lambda: self._find_sources(values_of(holders)))
-        if self.single and self.readings:
-            raise Stop
-
-    def _find_sources(self, holders: list[object]) -> None:
-        """Of all the weights that were assumed, only those behind the holder matter."""
-        leaves = filter(is_leaf, nodes_behind(roots_of(tensors_in(holders))))
-        self.world.behind_holder = (self.world.behind_holder or set()) | {
-            id(leaf.variable) for leaf in leaves
-        }
-
-    def tick(self) -> None:
-        self.world.in_site = False
-        self.world.is_done()
-        if self._lap_start[0] != self.laps:
-            self._lap_start = self.laps, self.steps
-        super().tick()
-        self.longest_lap = max(self.longest_lap, self.steps - self._lap_start[1])
-
-    def failed(self, error: BaseException, here: bool = False) -> bool:
-        evidence = super().failed(error, here)
-        self.raised |= evidence
-        return evidence
 
 
 class Experiment:
@@ -187,7 +144,7 @@ class Experiment:
     def _attempt(self, variant: Variant, leads: Leads, way: _Way) -> _Attempt:
         self._attempts += 1
         site, now = variant.site, time.monotonic()
-        probe = _SnippetProbe(
+        probe = SnippetProbe(
             site.gauge, partial(self._events.send, site=site.id, run=self._attempts), lambda _: None
         )
         # Half of what is left, so that a way that goes nowhere leaves time for the next.
@@ -203,6 +160,7 @@ class Experiment:
             probe, site.holders, self._device, plan.steps, deadline, first_deadline, plan.may_cut_short
         )
         world.forcing, world.generous, world.arm = way.forcing, way.generous, way.arm
+        world.memory_limit = plan.memory_limit
         if way.brief:
             world.readings_wanted = FEWEST_READINGS
         if site.gauge == "weights":

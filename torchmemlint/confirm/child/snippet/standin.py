@@ -163,7 +163,7 @@ class StandIn(Tensor):
     def __format__(self, spec: str) -> str:
         return name_of(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return name_of(self)
 
     def __deepcopy__(self, memo: Any) -> StandIn:

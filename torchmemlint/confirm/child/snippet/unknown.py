@@ -44,7 +44,8 @@ def special_method(receiver: StandIn, name: str, args: tuple[Any, ...], kwargs: 
             getattr(wrapped_module(trait) or trait.layer, name)(*args, **kwargs) if name != "apply" else None
         )
         return receiver if name in _MODULE_SETTINGS else result
-    if name in _MOVES and receiver.grad_fn is None:
+    leaves_the_gpu = receiver.is_cuda and not trait.is_module and "cpu" in (name, *map(str, args))
+    if name in _MOVES and receiver.grad_fn is None and not leaves_the_gpu:
         return receiver
     if name in ("append", "appendleft", "extend") and len(args) == 1:
         return receiver.keep(args[0] if name == "extend" else args)

@@ -9,6 +9,7 @@ import torch
 
 from ..plan import FEWEST_READINGS
 from ..probe import Probe
+from ..usage import resident_bytes
 from .notes import Notes
 
 # With a slow step, an attempt ends after this many seconds, once it has this many readings.
@@ -32,6 +33,7 @@ class World:
     deadline: float
     first_deadline: float
     may_cut_short: bool
+    memory_limit: int | None = None
     # Overrule conditions and lengthen loops that keep the line from running often enough.
     forcing: bool = False
     # Give every unknown call weights, to learn whether the verdict hangs on them.
@@ -91,6 +93,13 @@ class World:
         if probe.steps and self._first_step is None:
             self._first_step = time.monotonic()
         if probe.readings >= self.readings_wanted or probe.steps >= self.most_steps:
+            return True
+        # A fast leak has shown enough before it reaches the limit.
+        if (
+            self.memory_limit
+            and probe.readings > FEWEST_READINGS
+            and (resident_bytes() or 0) > self.memory_limit / 2
+        ):
             return True
         patience = (
             0 if self._first_step is None else (time.monotonic() - self._first_step) / _PATIENCE_SECONDS

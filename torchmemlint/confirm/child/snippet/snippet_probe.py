@@ -1,0 +1,55 @@
+"""A probe that also tells the snippet's world where the code is, and how far it got."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ..gauges.holder import Holder
+from ..holdings import is_leaf, nodes_behind, roots_of, tensors_in
+from ..plan import FEWEST_READINGS
+from ..probe import Probe, values_of
+from .world import Stop, World
+
+
+class SnippetProbe(Probe):
+    world: World
+    single = False
+    raised = False
+    longest_lap = 0
+    _lap_start = (0, 0)
+
+    def enter(self, holders: Iterable[Any]) -> bool:
+        self.world.in_site = True
+        self.world.ran_with_grad |= torch.is_grad_enabled()
+        return super().enter(holders)
+
+    def leave(self, holders: Iterable[Any], error: BaseException | None) -> None:
+        self.world.in_site = False
+        super().leave(holders, error)
+        if self.readings <= FEWEST_READINGS and self.world.assumed and isinstance(self.gauge, Holder):
+            self._ask(lambda: self._find_sources(values_of(holders)))
+        if self.single and self.readings:
+            raise Stop
+
+    def _find_sources(self, holders: list[object]) -> None:
+        """Of all the weights that were assumed, only those behind the holder matter."""
+        leaves = filter(is_leaf, nodes_behind(roots_of(tensors_in(holders))))
+        self.world.behind_holder = (self.world.behind_holder or set()) | {
+            id(leaf.variable) for leaf in leaves
+        }
+
+    def tick(self) -> None:
+        self.world.in_site = False
+        self.world.is_done()
+        if self._lap_start[0] != self.laps:
+            self._lap_start = self.laps, self.steps
+        super().tick()
+        self.longest_lap = max(self.longest_lap, self.steps - self._lap_start[1])
+
+    def failed(self, error: BaseException, here: bool = False) -> bool:
+        evidence = super().failed(error, here)
+        self.raised |= evidence
+        return evidence
