@@ -81,6 +81,9 @@ def fully_fixed(text, path=FIXTURES / "unsaved.py"):
         text = applied(text, finding.fix)
         ast.parse(text)
         before, findings = findings, check(text, path)
+        # Its line has moved by what was added above it. One that was removed leaves fewer of its kind.
+        above = [edit for edit in finding.fix.edits if edit.span.line <= finding.span.line]
+        line = finding.span.line + sum(edit.content.count("\n") - edit.original.count("\n") for edit in above)
         count = [sum(each.code == finding.code for each in some) for some in (before, findings)]
-        assert count[1] < count[0] or finding.code == "TML106", finding
+        assert count[1] < count[0] or (line, finding.code) not in places(findings), finding
     raise AssertionError("the fixes do not converge")

@@ -190,7 +190,8 @@ def test_a_growing_tensor_becomes_a_list_and_one_join():
         """
     )
     assert fixed.endswith(
-        "rows = []\nwith torch.no_grad():\n    for x in loader:\n        rows.append(x)\nrows = torch.cat(rows, dim=1)\n"
+        "rows = []\nwith torch.no_grad():\n    for x in loader:\n        rows.append(x)\n"
+        "rows = torch.cat(rows, dim=1)\n"
     )
 
 

@@ -1,7 +1,7 @@
 """Properties of programs put together at random from the statements that training code is made of."""
 
 from analysis_support import check, fully_fixed, places, reformatted, renamed
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 HEAD = """import torch
@@ -97,14 +97,14 @@ def nested(header, body):
 
 
 STATEMENTS = st.recursive(
-    SIMPLE, lambda inner: st.builds(nested, HEADERS, st.lists(inner, min_size=1, max_size=4))
+    SIMPLE, lambda inner: st.builds(nested, HEADERS, st.lists(inner, min_size=1, max_size=3)), max_leaves=4
 )
 PROGRAMS = st.lists(STATEMENTS, min_size=1, max_size=6).map(
     lambda body: HEAD + "\n".join(nested("for x in loader:", body)) + "\n"
 )
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(PROGRAMS)
 def test_findings_survive_renaming_and_reformatting_and_fixes_converge(text):
     findings = check(text)

@@ -9,7 +9,7 @@ LOOP = "import torch\ntotal = 0\nfor x in loader:\n    loss = model(x)\n    loss
 PRELUDES = {
     "nested quotes in an f-string": """print(f"{row["#("]:>{width}} {f'{"]"}'}")\n""",
     "a field over several lines": 'print(f"{\n    1 +  # one\n    2}")\n',
-    "type parameters": "type Pair[T] = tuple[T, T]\ndef first[T = int](pair: Pair[T]) -> T:\n    return pair[0]\n",
+    "type parameters": "type Pair[T] = tuple[T, T]\ndef first[T = int](pair: Pair[T]):\n    pass\n",
     "a template string": 'query = t"select {name!r}"\n',
     "exceptions without brackets": "try:\n    pass\nexcept OSError, ValueError:\n    pass\n",
     "an exception group": "try:\n    pass\nexcept* OSError :\n    pass\n",

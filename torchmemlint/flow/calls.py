@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from torchmemlint.flow import classes, containers, functions, methods, modules, objects, tensors
 from torchmemlint.flow.joins import branch, either
 from torchmemlint.flow.machine import Arguments, Machine
@@ -9,7 +11,7 @@ from torchmemlint.flow.opaque import unseen_call
 from torchmemlint.flow.torch_library import call_library, wrap_in_mode
 from torchmemlint.flow.values import UNSET, Guard, Kind, Op, Value, alternatives
 from torchmemlint.knowledge import frameworks
-from torchmemlint.knowledge.conventions import LOSS_NAME, MODEL_NAME
+from torchmemlint.knowledge.conventions import LOSS_NAME, MEASURE_NAME, MODEL_NAME, RIVAL_ALIASES
 from torchmemlint.syntax import nodes as n
 
 _MAX_TARGETS = 3
@@ -124,6 +126,10 @@ def _is_conventional(m: Machine, callee: Value, name: str) -> bool:
         option.is_foreign or option.kind is Kind.FUNCTION for option in options
     ):
         return False
+    # In a file that uses a rival too, the names mean nothing where its functions are called.
+    nearby = m.frame.function.line.block.words if m.frame.function else m.frame.module.script_words
+    if m.frame.module.uses_rival and nearby & RIVAL_ALIASES:
+        return False
     if MODEL_NAME.fullmatch(name):
         module.kind = Kind.MODULE
     elif LOSS_NAME.fullmatch(name):
@@ -139,6 +145,11 @@ def call(m: Machine, callee: Value, arguments: Arguments, name: str = "") -> Val
     if (target.kind is Kind.UNKNOWN and target.op is not Op.JOIN) or (target.kind is Kind.UNKNOWN and name):
         _is_conventional(m, callee, name)
     if target.kind is Kind.MODULE:
+        is_unresolved = target.cls is None and target.has_weights is None and target.op is not Op.JOIN
+        if is_unresolved and not target.label.startswith("nn.") and (measure := MEASURE_NAME.search(name)):
+            if not measure[1]:
+                return unseen_call(m, name, arguments)
+            target.has_weights, target.label = False, "unknown Loss"
         is_loss = target.label == "unknown Loss"
         if not (is_loss and any(value.identity.kind is Kind.MODULE for value in arguments.all())):
             return modules.call_module(m, callee, arguments)
@@ -173,9 +184,9 @@ def _call_function(m: Machine, function: Value, arguments: Arguments) -> Value:
 
 def _call_each(m: Machine, options: list[Value], arguments: Arguments) -> Value:
     results: list[Value] = []
-    paths = [
-        (Guard(option, True), lambda option=option: results.append(call(m, option, arguments)))
-        for option in options
-    ]
-    branch(m, paths)  # type: ignore[arg-type]
+
+    def call_one(option: Value) -> None:
+        results.append(call(m, option, arguments))
+
+    branch(m, [(Guard(option, True), partial(call_one, option)) for option in options])
     return either(m, results)

@@ -22,7 +22,7 @@ _TENSOR_ATTRIBUTES = ("item", "detach", "grad_fn", "requires_grad", "data", "cpu
 
 
 def choose(m: Machine, test: n.Expr, then: Callable[[], object], otherwise: Callable[[], object]) -> object:
-    """Follow whichever sides `test` allows. Returns the key of the guard that `then` ran under, if it held."""
+    """Follow whichever sides `test` allows. Returns the key that held for `then`, if there is one."""
     holds = True
     while isinstance(test, n.Unary) and test.op == "Not":
         test, holds = test.operand, not holds

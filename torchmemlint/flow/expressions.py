@@ -131,7 +131,7 @@ def _index(m: Machine, node: n.Index) -> Value:
         return functions.follow(m, classes.bind(method, holder), Arguments([key]))
     if holder.kind is Kind.MODULE:
         return value if is_slice else _submodule(m, holder, key)
-    if holder.kind is Kind.LIST and is_slice:
+    if holder.kind is Kind.LIST and isinstance(node.index, n.Slice):
         return _slice_list(m, value, node.index)
     is_tensor_key = is_slice or isinstance(node.index, n.Sequence) or key.identity.kind is Kind.TENSOR
     is_sliceable = holder.kind is Kind.UNKNOWN and is_tensor_key and not holder.rest
@@ -140,6 +140,7 @@ def _index(m: Machine, node: n.Index) -> Value:
         result = tensors.compute(m, Op.COMPUTE, [value]) if is_copy else tensors.share(m, Op.SLICE, value)
         if holder.kind is Kind.PLAIN:
             result.kind, result.parents, result.link = Kind.PLAIN, (value,), Link.DATA
+        result.sliced_by = key.counts if is_slice else 0
         result.position = key.const if type(key.const) is int else None
         return result
     return containers.item(m, value, key.const)
@@ -153,8 +154,8 @@ def _submodule(m: Machine, module: Value, key: Value) -> Value:
     return child
 
 
-def _slice_list(m: Machine, value: Value, index: Any) -> Value:
-    bounds = [
+def _slice_list(m: Machine, value: Value, index: n.Slice) -> Value:
+    bounds: list[Any] = [
         m.frame.seen[bound].const if bound else None for bound in (index.lower, index.upper, index.step)
     ]
     members = containers.exact_members(m, value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from torchmemlint.flow.growth import Growth, find_growth
+from torchmemlint.flow.growth import Growth, GrowthFinder
 from torchmemlint.flow.leaks import Leak, LeakFinder
 from torchmemlint.flow.need import Need
 from torchmemlint.flow.project import Module
@@ -34,8 +34,10 @@ class Facts:
 
     @cached_property
     def growth(self) -> list[Growth]:
-        found = find_growth(self.trace, self.reach, self.roles, self.need)
-        return [growth for growth in found if self.is_own(growth.store.site)]
+        finder = GrowthFinder(self.reach, self.roles, self.need)
+        return [
+            found for store in self.trace.stores if self.is_own(store.site) and (found := finder.at(store))
+        ]
 
     @cached_property
     def all_leaks(self) -> list[Leak]:

@@ -93,7 +93,7 @@ class Gate:
         return named if node.name == "__init__" else named + called
 
     def _callees(self, node: Node) -> list[Node]:
-        """The successors that it can give a context to: a constructor or a step is followed by itself anyway."""
+        """The successors that it gives a context to. Constructors and steps are entry points anyway."""
         if not isinstance(node, Block):
             return self._targets[node]
         code = node.code

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchmemlint.flow.need import Fate, Need, shared_name
 from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.roles import Role, Roles
-from torchmemlint.flow.trace import Store, Trace
+from torchmemlint.flow.trace import Store
 from torchmemlint.flow.values import Kind, Link, Loop, Op, Value
 
 _WHOLE = (Op.JOIN, Op.CONVERT, Op.DETACH, Op.CARRY)
@@ -35,50 +34,48 @@ def _wholes(value: Value) -> list[Value]:
     return found
 
 
-def find_growth(trace: Trace, reach: Reach, roles: Roles, need: Need) -> Iterator[Growth]:
-    for store in trace.stores:
+class GrowthFinder:
+    def __init__(self, reach: Reach, roles: Roles, need: Need) -> None:
+        self._reach = reach
+        self._roles = roles
+        self._need = need
+
+    def at(self, store: Store) -> Growth | None:
         joined = next((value for value in _wholes(store.value) if value.op is Op.CONCAT), None)
         if joined is None or not joined.parents or joined in _wholes(store.old) or joined.called == "stack":
-            continue
+            return None
         members = joined.parents[0].parents[1:] if joined.parents[0].op is Op.BUNDLE else ()
-        for loop in roles.steps(store.site.context):
+        for loop in self._roles.steps(store.site.context):
             carry = loop.carries.get(store.cell)
             pieces = [member for member in members if carry not in _wholes(member)]
-            if carry is None or carry.successor is None or not 0 < len(pieces) < len(members):
+            if carry is None or not 0 < len(pieces) < len(members):
                 continue
-            if (
-                joined not in _wholes(carry.successor)
-                or joined in reach.first_need
-                or _is_read(carry, joined, loop, reach)
-            ):
-                break
+            if not _rejoins(joined, carry) or joined in self._reach.first_need:
+                return None
+            if _is_read(carry, joined, loop, self._reach):
+                return None
             seed = next((value for value in _wholes(carry) if value.op not in _WHOLE), None)
-            source, fate = pieces[0].source, None
-            if source and need.is_fresh(source, loop) and store.value.carries & carry.bit:
-                fate = need.fate(
-                    joined,
-                    shared_name(store.target, store.site.frame),
-                    source,
-                    loop,
-                    store.site,
-                    is_chain=False,
-                )
-            may_be_needed = (
-                fate is None
-                and (source or pieces[0].doubt)
-                and joined.link is not Link.DATA
-                and reach.escapes(joined)
-            )
-            is_seeded_empty = seed is not None and seed.shape is not None and 0 in seed.shape
-            role = roles[loop]
-            if role in (Role.LOADER, Role.TRAINING) or (
-                role is not Role.FORWARD
-                and not may_be_needed
-                and (is_seeded_empty or fate or role is Role.BATCHES)
-            ):
-                if loop not in roles.around_batches or role is not Role.OTHER:
-                    yield Growth(store, joined, pieces[0], seed, loop, fate)
-                    break
+            growth = Growth(store, joined, pieces[0], seed, loop, None)
+            source = growth.piece.source
+            if source and self._need.is_fresh(source, loop) and store.value.carries & carry.bit:
+                name = shared_name(store.target, store.site.frame)
+                growth.fate = self._need.fate(joined, name, source, loop, store.site, is_chain=False)
+            if self._is_worth_reporting(growth):
+                return growth
+        return None
+
+    def _is_worth_reporting(self, growth: Growth) -> bool:
+        """Outside a loop over data, a `cat` may join a few images, or the time steps of one sequence."""
+        role, piece, joined = self._roles[growth.loop], growth.piece, growth.joined
+        if role in (Role.LOADER, Role.TRAINING):
+            return True
+        if role is Role.FORWARD or (role is Role.OTHER and growth.loop in self._roles.around_batches):
+            return False
+        may_have_graph = (piece.source or piece.doubt) and joined.link is not Link.DATA
+        if growth.fate is None and may_have_graph and self._reach.escapes(joined):
+            return False
+        is_seeded_empty = growth.seed is not None and 0 in (growth.seed.shape or ())
+        return is_seeded_empty or growth.fate is not None or role is Role.BATCHES
 
 
 def _is_read(carry: Value, joined: Value, loop: Loop, reach: Reach) -> bool:

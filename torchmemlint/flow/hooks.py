@@ -50,7 +50,7 @@ def _call_hook(m: Machine, hook: Value, given: list[Value]) -> None:
 
 
 def _look_for_cycle(m: Machine, module: Value) -> None:
-    """A graph holds its backward hooks. If their object holds that graph, the collector cannot free either."""
+    """A graph holds its backward hooks. If their object holds that graph, neither is ever freed."""
     bound = [(method, hook) for method, hook in module.hooks[-4:] if hook.bound]
     holders = {hook.bound[0].identity for method, hook in bound if "backward" in method}
     for method, hook in bound:

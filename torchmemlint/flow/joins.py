@@ -28,7 +28,9 @@ def either(m: Machine, options: Sequence[Value], guard: object = None) -> Value:
     elif len(shaped := kinds - {Kind.UNKNOWN}) == 1 and not shaped & set(DATA_KINDS):
         (value.kind,) = shaped
     places = {option.place for option in real}
-    value.place = "device" if "device" in places else places.pop() if len(places) == 1 else None
+    # A device that is a GPU where there is one counts as a GPU; a tensor that may have left it does not.
+    is_on_device = "device" in places and ("host" not in places or value.kind is Kind.PLAIN)
+    value.place = "device" if is_on_device else places.pop() if len(places) == 1 else None
     value.counts = max(option.counts for option in distinct)
     if isinstance(guard, tuple) and guard[0] == "is None" and guard[1].op is Op.CARRY:
         first.initialises |= guard[1].carries

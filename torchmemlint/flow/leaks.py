@@ -126,9 +126,9 @@ class LeakFinder:
     def _is_left_to_callers(self, store: Store, carry: Value, recipe: _Recipe, loop: Loop) -> bool:
         name = _name_of(store)
         if self._roles[loop] is Role.FORWARD:
-            # A plain sum or a cache on a module is there to be collected and cleared from outside.
+            # A plain sum is there to be collected and cleared from outside; a window may hold raw inputs.
             is_buffer = any(entry.label == "buffer" for entry in carry.parents)
-            return not (recipe.is_recurrent or recipe.decays or is_buffer) or (recipe.joins and not is_buffer)
+            return not (recipe.is_recurrent or ((recipe.decays or is_buffer) and not recipe.joins))
         if recipe.is_recurrent and loop.hook is None:
             return self._need.is_reset_elsewhere(name, store.site)
         return self._need.is_released_each_step(name)

@@ -40,7 +40,7 @@ def iterate(
     assigned: frozenset[str],
     body: Callable[[], object],
 ) -> Loop | None:
-    """Follow `body` for the members of `subject`. There is no Loop if they were few enough to take in turn."""
+    """Follow `body` for the members of `subject`. A few known members are taken in turn, with no Loop."""
     iterable = m.evaluate(subject)
     whole = iterable.identity
     members = containers.exact_members(m, iterable)
@@ -95,6 +95,7 @@ def _classify(m: Machine, loop: Loop, iterable: Value, subject: n.Expr | None) -
         for inner in option.zipped if option.kind is Kind.LIST else ():
             _classify(m, loop, inner, next((e for e, v in _arguments(m, subject) if v is inner), None))
             loop.count = loop.count or inner.identity.length
+        loop.draws_batches |= option.called == "strides"
         if option.over == "batches" or _is_named_loader(option, subject):
             loop.over = "batches"
             loop.loader = option if option.kind is Kind.LOADER else loop.loader

@@ -225,7 +225,8 @@ class Machine(ABC):
 
     def undo_to(self, mark: int) -> None:
         while len(self.journal) > mark:
-            cell, cell.value, cell.written = self.journal.pop()
+            cell, value, written = self.journal.pop()
+            cell.value, cell.written = value, written
 
     def _carried(self, cell: Cell, loop: Loop | None) -> Value | None:
         if loop is None or cell.written >= loop.start:

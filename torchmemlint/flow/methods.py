@@ -73,7 +73,9 @@ def _framework_method(m: Machine, name: str, receiver: Value, arguments: Argumen
             autograd.backward(m, receiver, arguments.keywords)
         return m.constant(None)
     if name == "load_state_dict":
-        return m.watch(name, m.constant(), arguments, receiver)
+        result = m.constant()
+        result.place = receiver.place or receiver.identity.place
+        return m.watch(name, result, arguments, receiver)
     if name == "state_dict":
         return tensors.cut(m, [], Kind.UNKNOWN)
     if name == "zero_grad" or (name == "remove" and not arguments.all()):

@@ -10,7 +10,7 @@ from torchmemlint.flow.project import Module
 from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.roles import PER_BATCH, Role, Roles
 from torchmemlint.flow.trace import Backward, Trace
-from torchmemlint.flow.values import Frame, Link, Loop, Op, Site, Value, enclosing_loops, owners
+from torchmemlint.flow.values import Frame, Link, Loop, Site, Value, enclosing_loops, owners
 from torchmemlint.knowledge import frameworks
 from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax.outline import Block
@@ -62,10 +62,10 @@ class Need:
         if role is Role.PART or reach.is_needed_outside(holder, loop):
             return None
         visit = reach.backpropagated.get(source)
-        if source.site.context.grad is None or (source.op is not Op.FORWARD and source.link is Link.OPAQUE):
-            # Only the backward pass shows that there is a graph, so it must be on this path.
-            if visit is None or not _on_path(visit, site):
-                return None
+        # Where only a backward pass shows that there is a graph, that pass must be on this path.
+        is_only_proved = source.site.context.grad is None or source.link is Link.OPAQUE
+        if is_only_proved and (visit is None or not _on_path(visit, site)):
+            return None
         if holder in reach.first_need:
             use = reach.backpropagated.get(holder)
             if not is_chain or use is None or reach.first_need[holder].how != "backward":

@@ -39,7 +39,7 @@ def instantiate(m: Machine, cls: Value, arguments: Arguments, instance: Value | 
 
 
 def _can_wait(m: Machine, instance: Value, cls: Value, arguments: Arguments) -> bool:
-    """A part, or another file's object, is built when it is used, unless that may freeze, hook or oversize."""
+    """A part or another file's object is built when used, unless building may freeze, hook or oversize."""
     is_foreign = cls.scope is not None and cls.scope.module is not m.project.main
     if not (is_foreign or m.is_earlier or any(function.name == "__init__" for function in m.stack)):
         return False
@@ -113,9 +113,9 @@ def attribute(m: Machine, value: Value, name: str) -> Value:
         return either(m, [attribute(m, option, name) for option in options] or [m.unknown(name)])
     if name in holder.field_order:
         return containers.item(m, value, holder.field_order.index(name))
-    if cls := holder if holder.kind is Kind.CLASS else holder.cls:
-        if found := _from_class(m, holder, cls, name):
-            return found
+    cls = holder if holder.kind is Kind.CLASS else holder.cls
+    if cls and (found := _from_class(m, holder, cls, name)):
+        return found
     if holder.kind is Kind.MODULE:
         return _module_attribute(m, holder, name)
     if holder.kind in (Kind.TENSOR, Kind.UNKNOWN) and (found := _tensor_attribute(m, value, name)):

@@ -30,6 +30,9 @@ def _range(m: Machine, arguments: Arguments) -> Value:
     bounds = [value.const for value in arguments.positional if type(value.const) is int]
     if 0 < len(bounds) == len(arguments.all()) <= 3 and bounds[2:] != [0] and max(map(abs, bounds)) < 2**31:
         counter.length = len(range(*bounds))
+    stride = arguments.get(2)
+    if stride and stride.const not in (1, -1, 2):
+        counter.called = "strides"
     for bound in arguments.positional:
         if bound.called == "len" and bound.over != "anything":
             counter.over = bound.over

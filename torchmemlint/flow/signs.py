@@ -27,7 +27,8 @@ _WATCHED = frozenset(
 _STEP_NAMES = frameworks.STEP_NAMES | frameworks.EVALUATION_STEP_NAMES
 # A loop, unless it plainly runs over the parts of a module or a dict.
 _LOOP = re.compile(
-    r"\bwhile\b|\bfor\b(?![^\n:]*?\bin [\w.]+\.(?:items|values|keys|(?:named_)?(?:parameters|modules|children))\(\)\s*[]:)}i])"
+    r"\bwhile\b|\bfor\b(?![^\n:]*?\bin [\w.]+\."
+    r"(?:items|values|keys|(?:named_)?(?:parameters|modules|children))\(\)\s*[]:)}i])"
 )
 # In a module's method, a loop is a step only with one of these.
 _STEP_SIGNS = re.compile(r"\.(?:eval|cuda|to)\(|\bnext\(")

@@ -23,7 +23,7 @@ def repeat(m: Machine, node: n.Node, hook: Hook | None, step: Callable[[], objec
 def run_loop(m: Machine, loop: Loop, step: Callable[[], object]) -> None:
     """Follow one step, and link what it leaves in each cell to what the next would find there."""
     m.trace.loops.append(loop)
-    outer_exits = m.loop_exits
+    outer_exits, first_made = m.loop_exits, len(m.trace.values)
     exits = m.loop_exits = Exits(len(m.journal))
     context = m.context._replace(loop=loop)
     with m.within(context):
@@ -37,7 +37,7 @@ def run_loop(m: Machine, loop: Loop, step: Callable[[], object]) -> None:
         if exits.breaks:
             _rejoin(m, exits.mark, exits.breaks)
     m.loop_exits, m.reachable = outer_exits, True
-    loop.end = m.tick()
+    loop.end, loop.made = m.tick(), slice(first_made, len(m.trace.values))
 
 
 def _rejoin(m: Machine, mark: int, states: list[Changes]) -> None:

@@ -62,10 +62,7 @@ def cut(m: Machine, operands: Sequence[Value], kind: Kind = Kind.TENSOR) -> Valu
 
 def share(m: Machine, op: Op, base: Value) -> Value:
     """A tensor with the storage of `base`, or a conversion that may have it."""
-    if op is Op.DETACH:
-        result = m.make(Kind.TENSOR, op, [base], Link.DATA)
-    else:
-        result = compute(m, op, [base])
+    result = m.make(Kind.TENSOR, op, [base], Link.DATA) if op is Op.DETACH else compute(m, op, [base])
     result.place, result.is_wide, result.loaded_in = base.place, base.is_wide, base.loaded_in
     result.is_volatile = base.is_volatile
     result.shape = base.shape if op in (Op.CONVERT, Op.DETACH) else None
@@ -148,8 +145,9 @@ def convert(m: Machine, name: str, value: Value, arguments: Arguments) -> Value:
 
 def _note_moved_item(value: Value) -> None:
     for _ in range(8):
-        if value.op is Op.ITEM and value.site.context.loop:
-            value.site.context.loop.moves_items = True
+        loop = value.site.context.loop
+        if loop and (value.op is Op.ITEM or value.sliced_by == loop.start):
+            loop.moves_items = True
         if value.op is Op.ITEM or not value.parents or value.op is Op.FORWARD:
             return
         value = value.parents[0]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from torchmemlint.flow.values import Cell, Frame, Loop, Place, Site, Value
 from torchmemlint.syntax import nodes as n
@@ -120,3 +121,12 @@ class Trace:
 
     def named(self, name: str) -> list[Operation]:
         return self.operations.get(name, [])
+
+
+Event = TypeVar("Event", Backward, Escape, Forward, Move, Operation)
+
+
+def between(events: list[Event], start: int, end: int) -> list[Event]:
+    """Those of a trace's `events` that happened from `start` to `end`."""
+    first = bisect_left(events, start, key=lambda event: event.site.time)
+    return events[first : bisect_right(events, end, key=lambda event: event.site.time)]

@@ -96,6 +96,8 @@ class Loop:
     subject: n.Expr | None = None
     loader: Value | None = None
     count: int | None = None
+    # Which of the trace's values were made while it was followed.
+    made: slice = field(default_factory=lambda: slice(0))
     hook: Hook | None = None
     assigned: frozenset[str] = frozenset()
     moves_items: bool = False
@@ -212,6 +214,8 @@ class Value:
     # The loop whose loader yielded this very storage.
     loaded_in: Loop | None = None
 
+    # The start of the loop whose counter chose this slice.
+    sliced_by = 0
     # Its place in the tuple that a recurrent layer returned.
     position: int | None = None
 

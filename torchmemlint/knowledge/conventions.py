@@ -7,6 +7,8 @@ import sys
 
 MODEL_NAME = re.compile(r"_?(model|net|network)|\w+_(net|network)")
 LOSS_NAME = re.compile(r"_?(criterion|loss_fn|loss_fct|loss_func|loss_function)")
+# A module that is known to be one, but whose class is not, and that has no weights if it is called so.
+MEASURE_NAME = re.compile(r"(loss|criterion)|metric|acc", re.I)
 LOADER_NAME = re.compile(r"\w*loader(_\w*(train|val|valid|test|eval))?|(\w+_)?dl", re.I)
 DEVICE_NAME = re.compile(r"\w*device\w*|\w*rank|gpu\w*", re.I)
 # A function that may run a backward pass through its arguments, or freeze them.
@@ -53,6 +55,7 @@ RIVAL_PACKAGES = frozenset(
         "tinygrad",
     ]
 )
+RIVAL_ALIASES = RIVAL_PACKAGES | {"tf", "jnp", "mx"}
 # Packages that never run a backward pass through what they are given.
 DATA_PACKAGES = sys.stdlib_module_names | frozenset(
     [

@@ -99,9 +99,11 @@ def find_hook(bases: Iterable[str], method: str) -> Hook | None:
     """How a framework calls `method` of a class with these dotted library bases."""
     for base in bases:
         for framework in FRAMEWORKS:
-            if base.partition(".")[0] in framework.packages and base.rpartition(".")[2] in framework.bases:
-                if method in framework.hooks:
-                    return framework.hooks[method]
+            is_its = (
+                base.partition(".")[0] in framework.packages and base.rpartition(".")[2] in framework.bases
+            )
+            if is_its and method in framework.hooks:
+                return framework.hooks[method]
     return None
 
 

@@ -40,7 +40,7 @@ from collections.abc import Iterator
 from torchmemlint.flow.facts import Facts
 from torchmemlint.flow.modules import parts_of
 from torchmemlint.flow.roles import Role
-from torchmemlint.flow.trace import Operation
+from torchmemlint.flow.trace import Operation, between
 from torchmemlint.flow.values import Kind, Loop, Op, call_stack
 from torchmemlint.rules.reports import Report, quoted, repetition
 from torchmemlint.syntax import nodes as n
@@ -86,8 +86,8 @@ def _is_rebuilt(facts: Facts, operation: Operation, loop: Loop) -> bool:
         return False
     # A training loop that builds its own model each time runs trials, unless it goes through data.
     keeps_training = any(
-        loop.spans(e.site.time) and e.module.born < loop.start and e.made and e.made[-1].source
-        for e in facts.trace.forwards
+        event.module.born < loop.start and any(value.makes_graph for value in event.made)
+        for event in between(facts.trace.forwards, loop.start, loop.end)
     )
     return role in (Role.LOADER, Role.FORWARD) or (
         role in (Role.TRAINING, Role.BATCHES) and keeps_training and loop.over != "calls"
@@ -107,8 +107,8 @@ def _is_fresh_layer(facts: Facts, operation: Operation, loop: Loop) -> bool:
     parts = parts_of(layer)
     is_filled = layer in loaded or any(part in facts.mutated or part.label == "parameters" for part in parts)
     is_called = any(
-        value.made_by in parts or (value.called == layer.label and loop.spans(value.born))
-        for value in facts.trace.values
+        value.made_by in parts or value.called == layer.label
+        for value in facts.trace.values[loop.made]
         if value.op is Op.FORWARD
     )
     return any(part.has_weights for part in parts) and is_called and not is_filled and layer.owner is None

@@ -48,7 +48,7 @@ class Checker:
         self._memo = ModuleMemo()
 
     def check(self, path: str, text: str, parsed: bool = False) -> Outcome:
-        """Raises SourceError for text that cannot be checked. With `parsed`, its syntax is known to be good."""
+        """Raises SourceError for text that cannot be checked. `parsed` vouches for its syntax."""
         with _collecting_by_hand():
             return on_deep_stack(lambda: self._check(path, text, parsed))
 

@@ -1,8 +1,9 @@
 """A checkpoint is loaded onto the device, where it takes as much memory as the model again.
 
 `load_state_dict` copies the weights into the model, wherever they come from. A checkpoint that stays bound
-to a variable holds its device memory through the whole run. One that is only copied still doubles the
-weights for a moment. Deleting it, or setting it to `None`, before the loop silences the rule.
+to a variable holds its device memory through the whole run. One that is only copied into a model already on
+the device still doubles the weights for a moment. Deleting it, or setting it to `None`, before the loop
+silences the rule.
 
 ## Bad
 
@@ -76,7 +77,8 @@ def check(facts: Facts) -> Iterator[Report]:
             continue
         is_only_copied = copies == into_models and _is_only_copied(facts, parts, copies)
         loop = _loop_it_outlasts(facts, load, parts)
-        if loop is None and (not is_only_copied or _is_dropped_on_purpose(facts, load.result)):
+        is_doubled = is_only_copied and into_models[0].result.place == "device"
+        if loop is None and (not is_doubled or _is_dropped_on_purpose(facts, load.result)):
             continue
         argument = next((arg for arg in call.args if load.site.frame.seen.get(arg.value) is location), None)
         trail = [(into_models[0].site.node, "it is copied into the model here")]

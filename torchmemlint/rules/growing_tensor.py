@@ -75,7 +75,7 @@ def check(facts: Facts) -> Iterator[Report]:
             f"{quoted(store.target)} is grown by `{growth.joined.called}` at every step"
             + (", and keeps each step's autograd graph" if growth.fate else ""),
             keeping.COSTS[growth.fate][1] if growth.fate else _COPIES,
-            f"append the pieces{', detached,' if growth.fate else ''} to a list, and join them once after the loop",
+            f"append the {'detached ' if growth.fate else ''}pieces to a list, and join them after the loop",
             trail,
             _collect_then_join(growth),
             growth.loop,

@@ -113,7 +113,7 @@ def _cycles(facts: Facts) -> Iterator[Report]:
                     keep.site.node,
                     "error",
                     f"{quoted(keep.target)} keeps a graph that holds this object's own backward hook",
-                    "Python's collector cannot see through the graph, so the object and the model are never freed",
+                    "Python cannot collect that cycle, so the object and the model are never freed",
                     "detach what the hook keeps, or remove the hooks when done",
                     [(cycle.site.node, "the object's hooks are registered here")],
                     holder=keep.target,

@@ -52,7 +52,7 @@ from torchmemlint.findings import Fix
 from torchmemlint.flow.facts import Facts
 from torchmemlint.flow.modules import parts_of
 from torchmemlint.flow.roles import PER_BATCH, Role
-from torchmemlint.flow.trace import Forward
+from torchmemlint.flow.trace import Forward, between
 from torchmemlint.flow.values import Kind, Loop, Op, Site, Value, call_stack, enclosing_loops
 from torchmemlint.knowledge import layers
 from torchmemlint.rules import edits, keeping
@@ -143,11 +143,11 @@ def _no_grad_fix(facts: Facts, calls: list[tuple[Forward, Site, Loop]]) -> Fix |
     _, place, loop = calls[0]
     events = [event for event, _, _ in calls]
     made = {value for event in events for value in event.made}
-    others = [e for e in facts.trace.forwards if loop.spans(e.site.time) and e not in events]
+    others = set(between(facts.trace.forwards, loop.start, loop.end)).difference(events)
     wraps_loop = (
         isinstance(loop.node, n.Loop)
         and loop.frame is place.frame
-        and not any(loop.spans(event.site.time) for event in facts.trace.backwards)
+        and not between(facts.trace.backwards, loop.start, loop.end)
         and not any(value.makes_graph for event in others for value in event.made)
     )
     if not wraps_loop and not edits.is_alone_on_line(place.statement):
@@ -159,9 +159,8 @@ def _no_grad_fix(facts: Facts, calls: list[tuple[Forward, Site, Loop]]) -> Fix |
     block = header.block
     inside = [
         value
-        for value in facts.trace.values
-        if loop.spans(value.born)
-        and any(
+        for value in facts.trace.values[loop.made]
+        if any(
             block.first <= s.node.line.index < block.stop and s.frame is place.frame
             for s in call_stack(value.site)
         )

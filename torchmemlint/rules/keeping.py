@@ -8,6 +8,7 @@ from torchmemlint.findings import Fix, Level
 from torchmemlint.flow.facts import Facts
 from torchmemlint.flow.leaks import Leak
 from torchmemlint.flow.need import Fate
+from torchmemlint.flow.trace import between
 from torchmemlint.flow.values import CONTAINERS, Frame, Kind, Op, Site, Value, call_stack, enclosing_loops
 from torchmemlint.rules import edits
 from torchmemlint.rules.reports import Report, quoted, repetition
@@ -165,8 +166,8 @@ def _is_used_by_callee(facts: Facts, leak: Leak) -> bool:
     is_discarded = (
         isinstance(leak.place.statement, n.Evaluate) and leak.place.statement.value is leak.place.node
     )
-    events = [*facts.trace.backwards, *facts.trace.escapes]
-    return not is_discarded or any(callee.start <= event.site.time <= callee.end for event in events)
+    trace, during = facts.trace, (callee.start, callee.end)
+    return not is_discarded or bool(between(trace.backwards, *during) or between(trace.escapes, *during))
 
 
 def is_surely_tensor(value: Value, site: Site) -> bool:

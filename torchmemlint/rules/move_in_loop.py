@@ -41,7 +41,7 @@ from math import prod
 
 from torchmemlint.findings import Fix
 from torchmemlint.flow.facts import Facts
-from torchmemlint.flow.trace import Move
+from torchmemlint.flow.trace import Move, between
 from torchmemlint.flow.values import Kind, Loop, Op, Value
 from torchmemlint.rules import edits
 from torchmemlint.rules.reports import Report, quoted, repetition
@@ -124,7 +124,7 @@ def _is_setting(key: object, loop: Loop) -> bool:
 def _is_moved_elsewhere(facts: Facts, move: Move, loop: Loop) -> bool:
     module = move.value.identity
     others = [
-        other for other in facts.trace.moves if other.value.identity is module and loop.spans(other.site.time)
+        other for other in between(facts.trace.moves, loop.start, loop.end) if other.value.identity is module
     ]
     return any(
         other.place != "device" or other.target is not move.target for other in others if other is not move
@@ -177,8 +177,7 @@ def _hoist_statement(facts: Facts, move: Move, call: n.Call, loop: Loop) -> Fix 
     )
     if removal is None or not _can_hoist(move, call, loop):
         return None
-    events = [*facts.trace.forwards, *facts.trace.backwards]
-    is_first = not any(loop.start <= event.site.time < move.site.time for event in events)
+    is_first = not between(facts.trace.forwards, loop.start, move.site.time)
     passed = facts.reach.passed_on.get(move.value.identity)
     safe = is_first and not (passed and loop.spans(passed.site.time))
     return Fix(

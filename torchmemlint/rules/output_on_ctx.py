@@ -64,7 +64,7 @@ def check(facts: Facts) -> Iterator[Report]:
                     store.site,
                     statement,
                     "warning",
-                    f"{quoted(statement.targets[0])} keeps an output of `forward`, which points back at `ctx`",
+                    f"{quoted(statement.targets[0])} keeps an output, which points back at `ctx`",
                     "the cycle holds the output and its graph until Python's cycle collector runs",
                     "use `ctx.save_for_backward`",
                     fix=fix if is_single else None,

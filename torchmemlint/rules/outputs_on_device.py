@@ -73,7 +73,7 @@ def check(facts: Facts) -> Iterator[Report]:
                 keep.site,
                 keep.site.node,
                 "warning",
-                f"{quoted(keep.target)} piles up every batch's output on the device, only to move it to the host",
+                f"{quoted(keep.target)} piles up outputs on the device, only to move them to the host",
                 "device memory grows with the size of the data set",
                 "move each output to the host as it is made, with `.cpu()`",
                 [

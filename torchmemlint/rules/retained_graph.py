@@ -63,7 +63,11 @@ def check(facts: Facts) -> Iterator[Report]:
             continue
         if "create_graph" in flags and not _RESETS_GRAD.search(facts.module.source.code):
             yield _cycle(event, call, loop)
-        elif "retain_graph" in flags and "create_graph" not in event.keywords:
+        elif (
+            "retain_graph" in flags
+            and "create_graph" not in event.keywords
+            and (loop.over != "calls" or loop.hook)
+        ):
             graph = _graph_used_once(facts, event, loop)
             if graph is not None:
                 yield _retained(event, call, flags["retain_graph"], loop, graph)

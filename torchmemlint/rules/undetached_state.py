@@ -42,6 +42,7 @@ a running statistic. It is safe only when no backward pass can reach the state.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from torchmemlint.findings import Fix
 from torchmemlint.flow.facts import Facts
@@ -52,6 +53,13 @@ from torchmemlint.knowledge import layers
 from torchmemlint.rules import edits, keeping
 from torchmemlint.rules.reports import Report, quoted
 from torchmemlint.syntax import nodes as n
+from torchmemlint.syntax.outline import Line
+
+
+class _Cut(NamedTuple):
+    line: Line
+    statement: str
+    safe: bool
 
 
 def check(facts: Facts) -> Iterator[Report]:
@@ -66,11 +74,22 @@ def check(facts: Facts) -> Iterator[Report]:
         if leak.is_recurrent:
             report.level = "error"
             report.help = f"detach {state} where each step begins"
-            report.value, report.fix = report.holder, _cut_at_start(facts, leak)
+            report.value, report.fix = report.holder, _cut_all(facts, leak)
         yield report
 
 
-def _cut_at_start(facts: Facts, leak: Leak) -> Fix | None:
+def _cut_all(facts: Facts, leak: Leak) -> Fix | None:
+    """One statement may carry several states on, as in `h, c = cell(x, (h, c))`."""
+    statement = leak.place.statement
+    together = [other for other in facts.leaks if other.is_recurrent and other.place.statement is statement]
+    cuts = [cut for other in together if other.loop is leak.loop and (cut := _cut_at_start(facts, other))]
+    if not cuts:
+        return None
+    edit = edits.insert_before(cuts[0].line, "\n".join(dict.fromkeys(cut.statement for cut in cuts)))
+    return Fix("detach the state where the step begins", all(cut.safe for cut in cuts), (edit,))
+
+
+def _cut_at_start(facts: Facts, leak: Leak) -> _Cut | None:
     frame, loop, name = leak.place.frame, leak.loop, n.dotted(leak.target) if leak.target else None
     if loop.frame is frame and isinstance(loop.node, n.Loop):
         step: n.Stmt = loop.node
@@ -102,7 +121,7 @@ def _cut_at_start(facts: Facts, leak: Leak) -> Fix | None:
         is_tuple is not None and entry is not None and (entry.is_none or entry.kind is not Kind.UNKNOWN)
     )
     safe = is_known and leak.fate is Fate.KEPT and keeping.wants_no_gradient(facts, leak)
-    return Fix("detach the state where the step begins", safe, (edits.insert_before(first, statement),))
+    return _Cut(first, statement, safe)
 
 
 def _is_tuple(state: Value) -> bool | None:
