@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from torchmemlint.flow import containers, tensors
 from torchmemlint.flow.machine import Arguments, Machine
+from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Backward
-from torchmemlint.flow.values import Kind, Link, Op, Value
+from torchmemlint.flow.values import Value
 
 _MAX_PROOF_STEPS = 200
 _MIRRORS = (Op.JOIN, Op.BUNDLE, Op.VIEW, Op.CONVERT, Op.ITEM)

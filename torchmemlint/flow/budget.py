@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from torchmemlint.flow.machine import Arguments, Machine
-from torchmemlint.flow.values import Kind, Value
+from torchmemlint.flow.tags import Kind
+from torchmemlint.flow.values import Value
 from torchmemlint.syntax.outline import Block
 
 MAX_DEPTH = 10
@@ -53,7 +54,9 @@ def allows(m: Machine, function: Value, arguments: Arguments) -> bool:
         return True
     if any(word in block.decorator_code for word in _NOT_FOLLOWED):
         return False
-    if sum(caller.line is block.header for caller in m.stack) >= 2:
+    # One level of recursion is enough to see what a helper does to the members of a tuple.
+    recursion = sum(caller.line is block.header for caller in m.stack)
+    if recursion > 1 or (recursion and _length(block) > _SHORT_LINES * 2):
         return False
     is_accessor = _length(block) <= _ACCESSOR_LINES and "property" in block.decorator_code
     # An instance needs all of its constructors, or it would lack attributes.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torchmemlint.flow import names
 from torchmemlint.flow.machine import Machine
-from torchmemlint.flow.values import Kind, Op, Value
+from torchmemlint.flow.tags import Kind, Op
+from torchmemlint.flow.values import Value
 from torchmemlint.knowledge.frameworks import is_module_base
 from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax.outline import Block

@@ -6,18 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Machine
-from torchmemlint.flow.values import (
-    CONTAINERS,
-    DATA_KINDS,
-    UNSET,
-    Cell,
-    Kind,
-    Link,
-    Loop,
-    Op,
-    Value,
-    alternatives,
-)
+from torchmemlint.flow.tags import Kind, Link, Op
+from torchmemlint.flow.values import CONTAINERS, DATA_KINDS, UNSET, Cell, Loop, Value, alternatives
 from torchmemlint.knowledge.conventions import LIVE_OUTPUTS
 
 _MAX_MEMBERS = 48

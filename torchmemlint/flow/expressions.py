@@ -21,7 +21,8 @@ from torchmemlint.flow import (
 )
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Arguments, Machine
-from torchmemlint.flow.values import UNSET, Kind, Link, Op, Value
+from torchmemlint.flow.tags import Kind, Link, Op
+from torchmemlint.flow.values import UNSET, Value
 from torchmemlint.syntax import nodes as n
 
 _ARITHMETIC: dict[str, Callable[[Any, Any], object]] = {

@@ -7,7 +7,8 @@ from functools import partial
 from torchmemlint.flow import classes, containers, functions, tensors
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.steps import repeat
-from torchmemlint.flow.values import Kind, Op, Value, alternatives, owners
+from torchmemlint.flow.tags import Kind, Op
+from torchmemlint.flow.values import Value, alternatives, owners
 
 
 def register_hook(m: Machine, method: str, module: Value, arguments: Arguments) -> Value:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from torchmemlint.flow.machine import Changes, Machine
-from torchmemlint.flow.values import DATA_KINDS, UNSET, Guard, Kind, Link, Op, Value
+from torchmemlint.flow.tags import Kind, Link, Op
+from torchmemlint.flow.values import DATA_KINDS, UNSET, Guard, Value
 
 
 def either(m: Machine, options: Sequence[Value], guard: object = None) -> Value:
     """A value that is one of `options`. With a `guard`, the first if that holds and else the second."""
+    if len(options) == 1:
+        return options[0]
     distinct = list(dict.fromkeys(options))
     first = distinct[0]
     if len(distinct) == 1 or (first.const is not UNSET and all(_same_constant(first, o) for o in distinct)):

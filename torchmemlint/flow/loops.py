@@ -9,7 +9,8 @@ from torchmemlint.flow.conditions import choose
 from torchmemlint.flow.joins import merge
 from torchmemlint.flow.machine import Exits, Machine
 from torchmemlint.flow.steps import run_loop
-from torchmemlint.flow.values import UNSET, Frame, Kind, Loop, Op, Value, alternatives
+from torchmemlint.flow.tags import Kind, Op
+from torchmemlint.flow.values import UNSET, Frame, Loop, Value, alternatives
 from torchmemlint.knowledge.conventions import LOADER_NAME
 from torchmemlint.syntax import nodes as n
 

@@ -10,21 +10,9 @@ from typing import Literal
 
 from torchmemlint.findings import SourceError
 from torchmemlint.flow.project import Module, Project
+from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Escape, Operation, Trace
-from torchmemlint.flow.values import (
-    CONTAINERS,
-    DATA_KINDS,
-    UNSET,
-    Cell,
-    Context,
-    Frame,
-    Kind,
-    Link,
-    Loop,
-    Op,
-    Site,
-    Value,
-)
+from torchmemlint.flow.values import CONTAINERS, DATA_KINDS, UNSET, Cell, Context, Frame, Loop, Site, Value
 from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax.outline import Block, Line
 
@@ -138,14 +126,11 @@ class Machine(ABC):
         return self.clock
 
     def here(self) -> Site:
-        return Site(self.node, self.statement, self.context, self.tick())
+        # The hottest line of the analysis, so it goes round the named tuple's Python constructor.
+        return tuple.__new__(Site, (self.node, self.statement, self.context, self.tick()))
 
-    @contextmanager
-    def within(self, context: Context) -> Iterator[None]:
-        before = self.context, self.statement, self.node
-        self.context = context
-        yield
-        self.context, self.statement, self.node = before
+    def within(self, context: Context) -> _Visit:
+        return _Visit(self, context)
 
     @contextmanager
     def earlier(self, frame: Frame, time: int = 0) -> Iterator[None]:
@@ -263,6 +248,22 @@ class Machine(ABC):
         modules = (self.frame.module, self.project.main)
         is_buffer = cell.value is not None and cell.value.label == "buffer"
         return is_buffer or any(cell.name in module.attribute_writers for module in modules)
+
+
+class _Visit:
+    """Switches the machine to a context, and back to where it was."""
+
+    __slots__ = ("before", "machine")
+
+    def __init__(self, machine: Machine, context: Context) -> None:
+        self.machine, self.before = machine, (machine.context, machine.statement, machine.node)
+        machine.context = context
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.machine.context, self.machine.statement, self.machine.node = self.before
 
 
 def _union(bits: int, more: int) -> int:

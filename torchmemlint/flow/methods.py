@@ -6,7 +6,8 @@ from torchmemlint.flow import autograd, containers, functions, hooks, modules, s
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.steps import repeat
-from torchmemlint.flow.values import CONTAINERS, UNSET, Kind, Link, Op, Value
+from torchmemlint.flow.tags import Kind, Link, Op
+from torchmemlint.flow.values import CONTAINERS, UNSET, Value
 from torchmemlint.knowledge import frameworks, tensor_ops
 from torchmemlint.knowledge.tensor_ops import Effect
 from torchmemlint.syntax import nodes as n

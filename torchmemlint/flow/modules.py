@@ -5,8 +5,9 @@ from __future__ import annotations
 from torchmemlint.flow import budget, classes, containers, functions, hooks, tensors
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.opaque import is_frozen
+from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Forward
-from torchmemlint.flow.values import CONTAINERS, Cell, Kind, Link, Op, Value, alternatives, owners
+from torchmemlint.flow.values import CONTAINERS, Cell, Value, alternatives, owners
 from torchmemlint.knowledge import layers
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 

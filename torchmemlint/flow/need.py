@@ -9,8 +9,9 @@ from functools import cached_property
 from torchmemlint.flow.project import Module
 from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.roles import PER_BATCH, Role, Roles
+from torchmemlint.flow.tags import Link
 from torchmemlint.flow.trace import Backward, Trace
-from torchmemlint.flow.values import Frame, Link, Loop, Site, Value, enclosing_loops, owners
+from torchmemlint.flow.values import Frame, Loop, Site, Value, enclosing_loops, owners
 from torchmemlint.knowledge import frameworks
 from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax.outline import Block

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from torchmemlint.flow import classes, containers, functions, modules, names, tensors
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Arguments, Machine
-from torchmemlint.flow.values import Cell, Frame, Kind, Link, Op, Value, alternatives
+from torchmemlint.flow.tags import Kind, Link, Op
+from torchmemlint.flow.values import Cell, Frame, Value, alternatives
 from torchmemlint.knowledge import layers, tensor_ops
 from torchmemlint.knowledge.tensor_ops import Effect
 from torchmemlint.syntax import nodes as n

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from torchmemlint.flow.containers import bundle
 from torchmemlint.flow.machine import Arguments, Machine
+from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Backward
-from torchmemlint.flow.values import Kind, Link, Op, Value, alternatives, owners
+from torchmemlint.flow.values import Value, alternatives, owners
 from torchmemlint.knowledge.conventions import DIFFERENTIATES, FREEZES, REPORTING_METHODS
 
 

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from torchmemlint.findings import SourceError
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES, RIVAL_PACKAGES, TORCH_PACKAGES
+from torchmemlint.knowledge.frameworks import DESCRIBED_PACKAGES
 from torchmemlint.source import imports
 from torchmemlint.syntax.outline import Block, Source
 from torchmemlint.syntax.validity import read_source
@@ -184,8 +185,8 @@ class Project:
         return False
 
     def _find_absolute(self, importer: Module, name: str) -> str | None:
-        # The tables describe torch better than its source would.
-        if name.partition(".")[0] == "torch":
+        # The tables describe these better than a checkout of their source would.
+        if name.partition(".")[0] in DESCRIBED_PACKAGES:
             return None
         if importer.path not in self._folders:
             self._folders[importer.path] = imports.search_folders(importer.path, self._exists)

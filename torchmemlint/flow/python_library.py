@@ -7,7 +7,8 @@ from collections.abc import Callable
 from torchmemlint.flow import containers, methods, objects, stores, tensors
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Arguments, Machine
-from torchmemlint.flow.values import CONTAINERS, UNSET, Kind, Link, Op, Value
+from torchmemlint.flow.tags import Kind, Link, Op
+from torchmemlint.flow.values import CONTAINERS, UNSET, Value
 from torchmemlint.syntax import nodes as n
 
 Handler = Callable[[Machine, Arguments], "Value | None"]

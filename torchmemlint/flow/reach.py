@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TypeVar
 
+from torchmemlint.flow.tags import Kind, Link
 from torchmemlint.flow.trace import Backward, Escape, Trace
-from torchmemlint.flow.values import Frame, Kind, Link, Loop, Value
+from torchmemlint.flow.values import Frame, Loop, Value
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ class Reach:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         # Backward passes have proved some values live after others were made from them.
-        for value in trace.values:
+        for value in trace.values if trace.backwards or trace.forwards else ():
             value.inherit_graph()
 
     @cached_property

@@ -12,7 +12,8 @@ from torchmemlint.flow.expressions import binary
 from torchmemlint.flow.grad_mode import grad_set_by
 from torchmemlint.flow.joins import branch
 from torchmemlint.flow.machine import Machine
-from torchmemlint.flow.values import UNSET, Context, Guard, Kind, Op, Value, alternatives
+from torchmemlint.flow.tags import Kind, Op
+from torchmemlint.flow.values import UNSET, Context, Guard, Value, alternatives
 from torchmemlint.syntax import nodes as n
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from torchmemlint.flow import classes, containers, functions, modules, names, objects, tensors
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.opaque import freeze
+from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Keep, KeepKind, Release, Store
-from torchmemlint.flow.values import CONTAINERS, UNSET, Cell, Kind, Link, Op, Value, alternatives
+from torchmemlint.flow.values import CONTAINERS, UNSET, Cell, Value, alternatives
 from torchmemlint.syntax import nodes as n
 
 _MAX_SEARCH = 60

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from torchmemlint.flow import containers
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.opaque import is_frozen
+from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Keep, Move
-from torchmemlint.flow.values import UNSET, Kind, Link, Op, Place, Value, alternatives
+from torchmemlint.flow.values import UNSET, Place, Value, alternatives
 from torchmemlint.knowledge import tensor_ops
 from torchmemlint.knowledge.conventions import DEVICE_NAME
 from torchmemlint.knowledge.tensor_ops import Effect

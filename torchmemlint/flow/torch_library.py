@@ -8,7 +8,8 @@ from torchmemlint.flow import autograd, containers, modules, objects, python_lib
 from torchmemlint.flow.grad_mode import grad_switch
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.opaque import unseen_call
-from torchmemlint.flow.values import Kind, Link, Op, Value
+from torchmemlint.flow.tags import Kind, Link, Op
+from torchmemlint.flow.values import Value
 from torchmemlint.knowledge import frameworks, tensor_ops
 from torchmemlint.knowledge.conventions import DATA_PACKAGES, RIVAL_PACKAGES, TORCH_PACKAGES
 from torchmemlint.syntax import nodes as n

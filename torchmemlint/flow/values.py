@@ -7,58 +7,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.syntax import nodes as n
 
 if TYPE_CHECKING:
     from torchmemlint.flow.project import Module
     from torchmemlint.knowledge.frameworks import Hook
     from torchmemlint.syntax.outline import Block
-
-
-class Kind(Enum):
-    UNKNOWN = auto()
-    TENSOR = auto()
-    PLAIN = auto()  # numbers, strings, None, NumPy arrays
-    LIST = auto()  # also tuples, sets, deques and iterators
-    DICT = auto()
-    OBJECT = auto()
-    MODULE = auto()  # a torch.nn.Module
-    OPTIMIZER = auto()
-    LOADER = auto()
-    FUNCTION = auto()
-    CLASS = auto()
-    LIBRARY = auto()  # something imported from outside the project, by dotted name
-    NAMESPACE = auto()  # one of the project's Python modules
-    GRAD_SWITCH = auto()
-
-
-class Link(Enum):
-    """How a value depends on its parents."""
-
-    GRAPH = auto()  # it carries their graphs on
-    DATA = auto()  # it is computed from them, with no graph
-    OPAQUE = auto()  # it may carry their graphs
-
-
-class Op(Enum):
-    INPUT = auto()  # comes from outside: a parameter, an unknown attribute, a literal
-    COMPUTE = auto()
-    SUM = auto()  # `+`
-    SCALE = auto()  # `*`, `/` or negation
-    REDUCE = auto()
-    LOSS = auto()
-    CONCAT = auto()
-    VIEW = auto()  # the whole of its parent, reshaped
-    SLICE = auto()
-    CONVERT = auto()  # its parent, perhaps on another device or in another type
-    DETACH = auto()
-    FORWARD = auto()  # the output of a module
-    CALL = auto()  # the result of a function that cannot be seen into
-    MEMBER = auto()  # a part of something whose structure is not known
-    ITEM = auto()  # what a loop's iterable yields
-    BUNDLE = auto()  # a container together with what it holds
-    JOIN = auto()  # one of its parents
-    CARRY = auto()  # what a cell holds when a loop's step begins
 
 
 class _Unset(Enum):
@@ -308,6 +263,8 @@ class Value:
 
 def alternatives(value: Value, limit: int = 8) -> list[Value]:
     """The distinct objects that `value` may be."""
+    if value.identity.op is not Op.JOIN:
+        return [value.identity]
     found: list[Value] = []
     pending = [value]
     for _ in range(8 * limit):

@@ -30,6 +30,7 @@ def _hooks(hook: Hook, names: str) -> dict[str, Hook]:
 
 _STAGES = ("validation", "test", "predict")
 LIGHTNING = frozenset({"lightning", "pytorch_lightning"})
+DESCRIBED_PACKAGES = LIGHTNING | {"accelerate", "ignite", "torch", "torchmetrics", "transformers"}
 
 FRAMEWORKS = (
     Framework(

@@ -33,7 +33,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmemlint.flow.facts import Facts
-from torchmemlint.flow.values import Kind, Value
+from torchmemlint.flow.tags import Kind
+from torchmemlint.flow.values import Value
 from torchmemlint.rules.reports import Report
 from torchmemlint.syntax import nodes as n
 

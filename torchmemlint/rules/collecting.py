@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from torchmemlint.flow.tags import Op
 from torchmemlint.flow.trace import Keep
-from torchmemlint.flow.values import Op, Value
+from torchmemlint.flow.values import Value
 from torchmemlint.syntax import nodes as n
 
 

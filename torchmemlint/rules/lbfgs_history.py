@@ -31,7 +31,8 @@ from collections.abc import Iterator
 
 from torchmemlint.flow.facts import Facts
 from torchmemlint.flow.modules import parts_of
-from torchmemlint.flow.values import Kind, Value
+from torchmemlint.flow.tags import Kind
+from torchmemlint.flow.values import Value
 from torchmemlint.rules.reports import Report
 from torchmemlint.rules.sizes import weight_count
 from torchmemlint.syntax import nodes as n

@@ -43,7 +43,8 @@ from collections.abc import Iterator
 
 from torchmemlint.findings import Fix
 from torchmemlint.flow.facts import Facts
-from torchmemlint.flow.values import Kind, Op, Value
+from torchmemlint.flow.tags import Kind, Op
+from torchmemlint.flow.values import Value
 from torchmemlint.rules import edits
 from torchmemlint.rules.reports import Report, quoted
 from torchmemlint.syntax import nodes as n

@@ -35,7 +35,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 
 from torchmemlint.flow.facts import Facts
-from torchmemlint.flow.values import Op, Value
+from torchmemlint.flow.tags import Op
+from torchmemlint.flow.values import Value
 from torchmemlint.rules.reports import Report, quoted
 from torchmemlint.syntax import nodes as n
 

@@ -48,7 +48,8 @@ from torchmemlint.findings import Fix
 from torchmemlint.flow.facts import Facts
 from torchmemlint.flow.leaks import Leak
 from torchmemlint.flow.need import Fate
-from torchmemlint.flow.values import Kind, Op, Value
+from torchmemlint.flow.tags import Kind, Op
+from torchmemlint.flow.values import Value
 from torchmemlint.knowledge import layers
 from torchmemlint.rules import edits, keeping
 from torchmemlint.rules.reports import Report, quoted

@@ -42,7 +42,8 @@ from collections.abc import Iterator
 
 from torchmemlint.findings import Fix
 from torchmemlint.flow.facts import Facts
-from torchmemlint.flow.values import Kind, Op, Value
+from torchmemlint.flow.tags import Kind, Op
+from torchmemlint.flow.values import Value
 from torchmemlint.rules import edits
 from torchmemlint.rules.collecting import kept_expression, kept_members, same_storage
 from torchmemlint.rules.reports import Report, quoted, repetition
