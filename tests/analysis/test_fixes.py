@@ -151,6 +151,20 @@ UNSAFE = {
             model(x).backward()
             model.cuda()
         """,
+    "a history whose newest entry is backpropagated": """
+        model, history = nn.Linear(4, 4), []
+        for x in loader:
+            history.append(model(x).mean())
+            history[-1].backward()
+        """,
+    "a history that unseen code gets before the backward pass": """
+        model, history = nn.Linear(4, 4), []
+        for x in loader:
+            loss = model(x).mean()
+            history.append(loss)
+            regularise(history)
+            loss.backward()
+        """,
     "a meter that also backpropagates": """
         class Tracker:
             def __init__(self):

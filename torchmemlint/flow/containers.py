@@ -150,6 +150,8 @@ def alias(m: Machine, value: Value, through: Value) -> Value:
 def _stored_item(m: Machine, container: Value, key: object) -> Value:
     items = container.items or {}
     if key == -1 and container.newest and not container.is_exact:
+        # Using the newest member does not need the older ones, so it is not linked to the container.
+        container.is_read_back = True
         return container.newest
     if type(key) is int and key < 0 and container.is_exact:
         key += len(items)

@@ -72,7 +72,7 @@ def _follow_script(m: Machine) -> None:
             definition = n.Define(block)
             definition.line, definition.ordinal = block.header, 0
             m.run([definition])
-        elif block.kind == "other":
+        elif block.kind == "other" and block not in m.project.main.tables:
             m.run(block.statements)
 
 

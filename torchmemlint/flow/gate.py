@@ -69,7 +69,8 @@ class Gate:
         """The blocks that can hold a finding, and those that may call one of them."""
         if not self._promising:
             return set()
-        blocks = [*self._module.script, *self._owners]
+        script = [block for block in self._module.script if block not in self._module.tables]
+        blocks = [*script, *self._owners]
         callers: dict[Node, list[Node]] = {}
         for node in [*blocks, *self._targets]:
             for successor in self._callees(node):

@@ -7,8 +7,8 @@ from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.opaque import is_frozen
 from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Forward
-from torchmemlint.flow.values import CONTAINERS, Cell, Value, alternatives, owners
-from torchmemlint.knowledge import layers
+from torchmemlint.flow.values import CONTAINERS, Cell, Value, alternatives, enclosing_loops, owners
+from torchmemlint.knowledge import frameworks, layers
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 
 # How many modules deep `forward` is followed, in the checked file and in others.
@@ -136,6 +136,8 @@ def call_module(m: Machine, callee: Value, arguments: Arguments) -> Value:
 def _is_worth_following(m: Machine, forward: Value, arguments: Arguments) -> bool:
     is_own = forward.scope is not None and forward.scope.module is m.project.main
     depth = sum(function.name == "forward" for function in m.stack)
+    # A module that is its own entry point needs only its children's results; they are entry points too.
+    depth += any(loop.hook is frameworks.FORWARD for loop in enclosing_loops(m.context))
     return depth < (_MAX_FORWARDS if is_own else _MAX_FOREIGN_FORWARDS) and budget.allows(
         m, forward, arguments
     )

@@ -80,7 +80,7 @@ def _bind_global(m: Machine, module: Module, name: str) -> Value | None:
     options: list[Value] = []
     is_running = m.runs_script and module is m.project.main
     for block in module.binders.get(name, []):
-        if is_running and block.kind == "other":
+        if is_running and block.kind == "other" and block not in module.tables:
             continue
         if block.name:
             options = [define(m, block)]

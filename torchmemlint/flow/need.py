@@ -78,7 +78,7 @@ class Need:
             return Fate.FREED if visit.frees else Fate.KEPT if not self._may_be_wanted(holder, name) else None
         if visit and not _on_path(visit, site) and loop.parent and loop.parent.over == "calls":
             return None
-        if self._is_wanted_by_name(name) or holder in reach.maybe_needed:
+        if self.is_wanted_by_name(name) or holder in reach.maybe_needed:
             return None
         if not reach.escapes(holder) or self._is_trained(source, loop) or self._is_evaluated(source):
             return Fate.KEPT
@@ -86,7 +86,7 @@ class Need:
 
     def _may_be_wanted(self, holder: Value, name: str) -> bool:
         return (
-            self._is_wanted_by_name(name)
+            self.is_wanted_by_name(name)
             or self._is_returned_as_loss(holder)
             or holder in self._reach.maybe_needed
         )
@@ -95,7 +95,7 @@ class Need:
         frame = self._reach.returned.get(holder) if holder in self._reach.left_behind else None
         return bool(frame and frame.function and _MAKES_LOSS.search(frame.function.name))
 
-    def _is_wanted_by_name(self, name: str) -> bool:
+    def is_wanted_by_name(self, name: str) -> bool:
         """Code that was not followed names the holder and may backpropagate it."""
         return any(
             "backward" in block.words or "grad" in block.words or _MAKES_LOSS.search(block.name)

@@ -16,9 +16,11 @@ from torchmemlint.syntax.validity import read_source
 
 _MEMO_CHARACTERS = 6_000_000
 _IMPORT_HOPS = 3
+_TABLE_LINES = 20
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+(\.*)([\w.]*)[ \t]+import\b|import[ \t]+([\w., \t]+))", re.M)
 _TORCH_CALL = re.compile(r"\.(?:backward|cuda|register_forward_hook|register_forward_pre_hook)\(")
 _STORED_ATTRIBUTE = re.compile(r"\.(\w+)\s*(?:[-+*/]?=(?!=)|,(?=[\w\s.,()]*[^=!<>(\w]=[^=]))")
+_TABLE = re.compile(r"(\w+)\s*(?::[^=]*)?=\s*(?:[\[{]|dict\(|\w+\(\{)")
 _OUTER_NAMES = re.compile(r"^[ \t]*(?:global|nonlocal)\b(.*)", re.M)
 
 
@@ -76,6 +78,18 @@ class Module:
     def script(self) -> list[Block]:
         """The top-level statements other than imports and definitions."""
         return [block for block in self.source.blocks if block.kind == "other"]
+
+    @cached_property
+    def tables(self) -> frozenset[Block]:
+        """Long literals, each the only binding of its name: they are read when they are used."""
+        return frozenset(
+            block
+            for block in self.script
+            if block.code.count("\n") > _TABLE_LINES
+            and (match := _TABLE.match(block.header.code))
+            and not block.words & {"for", "nn", "torch"}
+            and len(re.findall(rf"\b{match[1]}\s*=", self.source.code)) < 2
+        )
 
     @cached_property
     def script_words(self) -> frozenset[str]:

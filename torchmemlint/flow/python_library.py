@@ -228,7 +228,8 @@ def _table(handler: Handler, names: str) -> dict[str, Handler]:
 
 
 HANDLERS: dict[str, Handler] = {
-    **_table(_range, "builtins.range tqdm.trange tqdm.auto.trange itertools.count"),
+    **_table(_range, "builtins.range tqdm.trange tqdm.auto.trange"),
+    "itertools.count": lambda m, arguments: _range(m, Arguments()),
     **_table(
         _same,
         """builtins.iter builtins.reversed itertools.cycle itertools.islice tqdm.tqdm tqdm.auto.tqdm

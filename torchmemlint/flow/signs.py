@@ -59,6 +59,7 @@ class Signs:
         self._modules = frozenset(
             owner.name for owner, _ in module.routines if owner and "Module" in owner.header.code
         )
+        self._tables = module.tables
         constants = [match for block in module.script if (match := _CONSTANT.fullmatch(block.code[:200]))]
         self._large_names = frozenset(
             name
@@ -69,6 +70,8 @@ class Signs:
 
     def can_hold_finding(self, block: Block, owner: Block | None) -> bool:
         words, code = block.words, block.code
+        if block in self._tables:
+            return False
         if words & _WATCHED or block.name in _STEP_NAMES or "cache" in block.decorator_code:
             return True
         if ("load" in words and "load_state_dict" in words) or "map_location" in words:

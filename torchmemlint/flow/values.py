@@ -178,6 +178,7 @@ class Value:
     items: dict[object, Cell] | None = None
     rest: Value | None = None
     newest: Value | None = None
+    is_read_back = False
     is_exact = False
     # The names of a named tuple's members.
     field_order: tuple[str, ...] = ()

@@ -173,6 +173,7 @@ def _no_grad_fix(facts: Facts, calls: list[tuple[Forward, Site, Loop]]) -> Fix |
         and not any(
             value.source and (value in facts.reach.returned or facts.reach.escapes(value)) for value in inside
         )
+        and not any(value.source and value in facts.reach.maybe_needed for value in inside)
         and not keeping.may_differ_elsewhere(place, "")
     )
     return Fix("turn gradients off", safe, (edit,))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torchmemlint.findings import Fix, Level
 from torchmemlint.flow.facts import Facts
 from torchmemlint.flow.leaks import Leak
-from torchmemlint.flow.need import Fate
+from torchmemlint.flow.need import Fate, shared_name
 from torchmemlint.flow.tags import Kind, Op
 from torchmemlint.flow.trace import between
 from torchmemlint.flow.values import CONTAINERS, Frame, Site, Value, call_stack, enclosing_loops
@@ -96,7 +96,7 @@ def origin_step(source: Value, place: Site) -> tuple[n.Node, str]:
 
 def holder_of(leak: Leak) -> n.Expr | None:
     node = leak.place.node
-    if leak.place is leak.stored:
+    if leak.place is leak.stored and not (isinstance(node, n.Call) and leak.target in (node, node.func)):
         return leak.target
     if isinstance(node, n.Assign) and isinstance(node.targets[0], n.Index):
         return node.targets[0].value
@@ -154,6 +154,9 @@ def detach_fix(facts: Facts, leak: Leak, parts: list[n.Expr]) -> Fix | None:
     values = [leak.place.frame.seen[part] for part in parts]
     if not parts or any(value.identity.kind not in (Kind.TENSOR, Kind.UNKNOWN) for value in values):
         return None
+    if leak.holder.is_read_back and leak.source in facts.reach.first_need:
+        # As in `losses[-1].backward()`: the gradient goes through what is kept.
+        return None
     are_tensors = all(is_surely_tensor(value, leak.place) for value in values)
     # A callee may do more with its argument than keep it.
     is_only_kept = leak.place is leak.stored or not _is_used_by_callee(facts, leak)
@@ -190,7 +193,13 @@ def wants_no_gradient(facts: Facts, leak: Leak) -> bool:
     if leak.fate in (Fate.RAISES, Fate.RETAINED) or may_differ_elsewhere(leak.place, name):
         return False
     if leak.fate is Fate.FREED:
-        return True
+        # Until its own backward pass, other code could still take a loss from the holder.
+        visit = reach.backpropagated[leak.source].site.time
+        is_shared = holder in reach.maybe_needed or facts.need.is_wanted_by_name(
+            shared_name(leak.target, leak.stored.frame)
+        )
+        is_passed_on = holder in reach.passed_on and between(facts.trace.escapes, leak.stored.time, visit)
+        return visit < leak.stored.time or not (is_shared or is_passed_on)
     is_visible = holder in reach.returned or reach.escapes(holder) or leak.stored.frame.in_forward
     return not (is_visible or leak.source.assumed)
 

@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 WORD = re.compile(r"[^\W\d]\w*")
 _DEFINITION = re.compile(r"(?:async[\s\\]+)?(def|class)[\s\\]+([^\s(\[:\\]+)")
 _CLAUSE = re.compile(r"(?:elif|else|except|finally)\b")
+# A docstring, a command-line option, or a message or assertion that calls nothing.
+_INERT = re.compile(
+    r"""r?"\s*|\w+\.add_argument\([^;]*|assert\b[^(;]*"""
+    r"""|(?:print|\w*log(?:ger|ging)\.(?:debug|info|warning|error)|warnings\.warn)\([^(;]*"""
+)
+_RAISE = re.compile(r"raise\b[^;]*")
 _IMPORT = re.compile(r"(?:import|from)\b")
 
 
@@ -37,6 +43,14 @@ class Line:
     @property
     def text(self) -> str:
         return self.source.text[self.start : self.end]
+
+    @property
+    def essence(self) -> str:
+        """Its text, or a stand-in that is quicker to parse if nothing in it can matter to the analysis."""
+        code = self.source.code
+        if _INERT.fullmatch(code, self.start, self.end):
+            return "pass"
+        return "raise" if _RAISE.fullmatch(code, self.start, self.end) else self.text
 
     @property
     def block(self) -> Block:
@@ -162,6 +176,8 @@ class Block:
     @cached_property
     def statements(self) -> list[nodes.Stmt]:
         """The block, lowered. A class comes without its body, which `children` holds."""
+        if self.stop == self.first + 1 and self.header.essence == "pass":
+            return []
         from torchmemlint.syntax.parsing import lower_block
 
         return lower_block(self)

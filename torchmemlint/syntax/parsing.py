@@ -39,8 +39,7 @@ def lower_block(block: Block) -> list[n.Stmt]:
     source = block.source
     lines = source.lines[block.first : block.header.index + 1 if block.kind == "class" else block.stop]
     indent = lines[0].indent
-    # Blank lines, comment lines and docstrings would only make more nodes.
-    text = "".join(f"{line.indent}{'pass' if _is_docstring(line) else line.text}\n" for line in lines)
+    text = "".join(f"{line.indent}{line.essence}\n" for line in lines)
     if block.kind == "class" and block.header.code.rstrip().endswith(":"):
         text += indent + " 0\n"
     try:
@@ -50,10 +49,6 @@ def lower_block(block: Block) -> list[n.Stmt]:
         raise SourceError(reason, *source.position(lines[0].start)) from None
     inner = cst.ensure_type(statement, cst.If).body.body[0] if indent else statement
     return StatementLowering(iter(lines)).outermost(inner)
-
-
-def _is_docstring(line: Line) -> bool:
-    return line.source.code[line.start] == '"' and line.code.rstrip() == '"'
 
 
 def offsets_on(line: Line) -> dict[int, tuple[int, int]]:
