@@ -11,6 +11,7 @@ from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Store
 from torchmemlint.flow.values import Loop, Value
 
+_READS_ALL = ("tolist", "numpy")
 _WHOLE = (Op.JOIN, Op.CONVERT, Op.DETACH, Op.CARRY)
 
 
@@ -89,7 +90,7 @@ def _is_read(carry: Value, joined: Value, loop: Loop, reach: Reach) -> bool:
             seen.add(user)
             if user.op in (*_WHOLE, Op.BUNDLE) or (user.op is Op.CONCAT and _rejoins(user, carry)):
                 pending.append(user)
-            elif user.kind is not Kind.PLAIN and user.called != "compare":
+            elif user.called in _READS_ALL or (user.kind is not Kind.PLAIN and user.called != "compare"):
                 return True
     return False
 

@@ -176,6 +176,8 @@ def _container_method(m: Machine, node: n.Attr, receiver: Value, arguments: Argu
         key = given[0].const if given else UNSET
         found = containers.item(m, receiver, key if holder.kind is not Kind.LIST else UNSET)
         stores.release(m, receiver, partly=True)
+        if holder.kind is not Kind.LIST and holder.items and key in holder.items:
+            m.write(holder.items[key], m.unknown())
         return found
     elif name in ("items", "values", "keys") and not given:
         return _dict_view(m, name, receiver)

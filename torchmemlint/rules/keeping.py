@@ -195,9 +195,8 @@ def wants_no_gradient(facts: Facts, leak: Leak) -> bool:
     if leak.fate is Fate.FREED:
         # Until its own backward pass, other code could still take a loss from the holder.
         visit = reach.backpropagated[leak.source].site.time
-        is_shared = holder in reach.maybe_needed or facts.need.is_wanted_by_name(
-            shared_name(leak.target, leak.stored.frame)
-        )
+        is_named = facts.need.is_wanted_by_name(shared_name(leak.target, leak.stored.frame))
+        is_shared = is_named or holder in reach.maybe_needed
         is_passed_on = holder in reach.passed_on and between(facts.trace.escapes, leak.stored.time, visit)
         return visit < leak.stored.time or not (is_shared or is_passed_on)
     is_visible = holder in reach.returned or reach.escapes(holder) or leak.stored.frame.in_forward

@@ -64,6 +64,8 @@ def check(facts: Facts) -> Iterator[Report]:
             or move.site.frame.in_forward
         ):
             continue
+        if not _is_written_in(loop, move):
+            continue
         if not (
             isinstance(call, n.Call)
             and isinstance(call.func, n.Attr)
@@ -94,6 +96,12 @@ def check(facts: Facts) -> Iterator[Report]:
             moved,
             call,
         )
+
+
+def _is_written_in(loop: Loop, move: Move) -> bool:
+    """A helper that moves what it is given does so for all its callers, and is right to."""
+    frame = move.site.frame
+    return frame is loop.frame or (frame.function is loop.node and loop.over == "calls")
 
 
 def _is_invariant(move: Move, moved: n.Expr, loop: Loop) -> bool:
