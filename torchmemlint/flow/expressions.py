@@ -141,6 +141,7 @@ def _index(m: Machine, node: n.Index) -> Value:
         result = tensors.compute(m, Op.COMPUTE, [value]) if is_copy else tensors.share(m, Op.SLICE, value)
         if holder.kind is Kind.PLAIN:
             result.kind, result.parents, result.link = Kind.PLAIN, (value,), Link.DATA
+        result.dimension = key.const if value.called in ("shape", "size") else None
         result.sliced_by = key.counts if is_slice else 0
         result.position = key.const if type(key.const) is int else None
         return result

@@ -60,6 +60,20 @@ def place_of(stored: Site, born: int, loop: Loop) -> Site:
     )
 
 
+def _leads_to(carry: Value, stored: Value) -> bool:
+    """The next step starts from what was stored, and not only from what came before it."""
+    wanted = stored.parents[0] if stored.op is Op.BUNDLE else stored
+    pending, seen = [carry.successor or carry], set()
+    while pending and len(seen) < _MAX_SEARCH:
+        value = pending.pop()
+        if value is wanted:
+            return True
+        if value not in seen and value.born >= wanted.born and value.link is Link.GRAPH:
+            seen.add(value)
+            pending += [parent for parent in value.parents if parent.carries & carry.bit or parent is wanted]
+    return bool(pending)
+
+
 def _name_of(store: Store) -> str:
     is_attribute = store.cell.owner is not None and store.cell.name in (store.cell.owner.fields or {})
     return f".{store.cell.name}" if is_attribute else shared_name(store.target, store.site.frame)
@@ -96,7 +110,7 @@ class LeakFinder:
             ):
                 return None
             recipe = self._recipe(store, carry, loop)
-            if not (recipe.source and recipe.combines):
+            if not (recipe.source and recipe.combines and _leads_to(carry, value)):
                 continue
             is_reset = bool(carry.successor.resets & carry.bit)
             fate = self._need.fate(value, name, recipe.source, loop, store.site, is_chain=True)

@@ -97,6 +97,7 @@ def _classify(m: Machine, loop: Loop, iterable: Value, subject: n.Expr | None) -
             _classify(m, loop, inner, next((e for e, v in _arguments(m, subject) if v is inner), None))
             loop.count = loop.count or inner.identity.length
         loop.draws_batches |= option.called == "strides"
+        loop.runs_along_tensor |= option.called == "dimension"
         if option.over == "batches" or _is_named_loader(option, subject):
             loop.over = "batches"
             loop.loader = option if option.kind is Kind.LOADER else loop.loader

@@ -9,7 +9,7 @@ from functools import cached_property
 from torchmemlint.flow.project import Module
 from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.roles import PER_BATCH, Role, Roles
-from torchmemlint.flow.tags import Link
+from torchmemlint.flow.tags import Kind, Link
 from torchmemlint.flow.trace import Backward, Trace
 from torchmemlint.flow.values import Frame, Loop, Site, Value, enclosing_loops, owners
 from torchmemlint.knowledge import frameworks
@@ -82,7 +82,10 @@ class Need:
             return None
         if not reach.escapes(holder) or self._is_trained(source, loop) or self._is_evaluated(source):
             return Fate.KEPT
-        return Fate.KEPT if role is Role.LOADER and not self._is_returned_as_loss(holder) else None
+        # A module's own method leaves the grad mode to its caller, as `forward` does.
+        is_of_module = loop.frame.receiver is not None and loop.frame.receiver.kind is Kind.MODULE
+        is_loss = is_of_module or self._is_returned_as_loss(holder)
+        return Fate.KEPT if role is Role.LOADER and not is_loss else None
 
     def _may_be_wanted(self, holder: Value, name: str) -> bool:
         return (

@@ -35,6 +35,8 @@ def _range(m: Machine, arguments: Arguments) -> Value:
     if stride and stride.const not in (1, -1, 2):
         counter.called = "strides"
     for bound in arguments.positional:
+        if bound.dimension not in (None, 0) and not counter.called:
+            counter.called = "dimension"
         if bound.called == "len" and bound.over != "anything":
             counter.over = bound.over
     return counter

@@ -78,6 +78,8 @@ class Roles:
             or _is_short(loop, _FEW_ROUNDS)
         ):
             return Role.PART
+        if loop.runs_along_tensor:
+            return Role.PART
         if loop.moves_items or loop.draws_batches:
             return Role.BATCHES
         # A module's own methods make up its forward pass, whatever they are called.

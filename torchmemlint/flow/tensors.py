@@ -78,6 +78,7 @@ def apply(m: Machine, name: str, arguments: Arguments, is_function: bool) -> Val
     first, effect = operands[0], tensor_ops.OPERATIONS[name]
     if effect is Effect.EXTRACTS:
         result = cut(m, [first], Kind.PLAIN)
+        result.dimension = operands[1].const if name == "size" and len(operands) > 1 else None
     elif effect is Effect.CUTS:
         result = cut(m, operands)
     elif effect is Effect.DETACHES:

@@ -57,6 +57,8 @@ class Loop:
     assigned: frozenset[str] = frozenset()
     moves_items: bool = False
     draws_batches: bool = False
+    # Along a dimension other than the batch's, such as time.
+    runs_along_tensor: bool = False
     steps_environment: bool = False
     carries: dict[Cell, Value] = field(default_factory=dict)
 
@@ -169,6 +171,8 @@ class Value:
     # The loop whose loader yielded this very storage.
     loaded_in: Loop | None = None
 
+    # Which of a tensor's dimensions it is the size of.
+    dimension: object = None
     # The start of the loop whose counter chose this slice.
     sliced_by = 0
     # Its place in the tuple that a recurrent layer returned.
