@@ -101,11 +101,24 @@ def bundle(m: Machine, value: Value, depth: int = 0) -> Value:
     """One value that depends on `value` and on all that it holds now."""
     if value.kind in DATA_KINDS and value.op is not Op.JOIN:
         return value
+    if value.kind is Kind.FUNCTION and depth < _MAX_DEPTH:
+        captured = [bundle(m, each, depth + 1) for each in _captured(value) if each.kind is not Kind.PLAIN]
+        return m.make(Kind.UNKNOWN, Op.CALL, captured, Link.OPAQUE) if captured else value
     holders = [option for option in alternatives(value) if option.kind in CONTAINERS or _is_record(option)]
     if not holders or depth >= _MAX_DEPTH:
         return value
     held = [held for holder in holders for held in _contents(m, holder) if held.kind is not Kind.PLAIN]
     return m.make(Kind.UNKNOWN, Op.BUNDLE, [value, *(bundle(m, member, depth + 1) for member in held)])
+
+
+def _captured(function: Value) -> list[Value]:
+    """What a closure or a `partial` can get at."""
+    given = [*function.bound, *(function.bound_keywords or {}).values()]
+    code = function.block or (function.function.line.block if function.function else None)
+    if code is None or function.scope is None or function.cls:
+        return given
+    cells = [function.scope.cells[word] for word in sorted(code.words) if word in function.scope.cells]
+    return given + [cell.value for cell in cells if cell.value and cell.value.kind is not Kind.FUNCTION]
 
 
 def _is_record(value: Value) -> bool:
@@ -135,13 +148,23 @@ def item(m: Machine, value: Value, key: object = UNSET) -> Value:
         and found.kind is not Kind.PLAIN
     ):
         # The tuple may be the one that the previous step left.
-        return alias(m, found, value) if value.op is Op.CARRY or value.carries else found
-    return found
+        found = alias(m, found, value) if value.op is Op.CARRY or value.carries else found
+    return part_of(m, value, found)
 
 
-def alias(m: Machine, value: Value, through: Value) -> Value:
+def part_of(m: Machine, whole: Value, part: Value) -> Value:
+    """If `whole` came out of a container, then needing `part` is needing that container too."""
+    if not whole.is_taken or part.kind not in (*CONTAINERS, Kind.TENSOR, Kind.UNKNOWN, Kind.OBJECT):
+        return part
+    result = alias(m, part)
+    tie(result, whole)
+    return result
+
+
+def alias(m: Machine, value: Value, *through: Value) -> Value:
     """`value`, reached through a container, so that needing the one is needing the other."""
-    result = m.make(value.kind, Op.VIEW, [value, through])
+    result = m.make(value.kind, Op.VIEW, [value, *through])
+    result.is_taken = True
     result.identity, result.label = value.identity, value.label
     result.place, result.is_wide, result.shape = value.place, value.is_wide, value.shape
     return result
@@ -156,7 +179,10 @@ def _stored_item(m: Machine, container: Value, key: object) -> Value:
     if type(key) is int and key < 0 and container.is_exact:
         key += len(items)
     if key in items and (found := m.read(items[key])):
-        return found
+        if container.rest is None or container.kind is not Kind.DICT or found.kind not in CONTAINERS:
+            return found
+        # A write under an unknown key may have replaced it.
+        return alias(m, found, container)
     if key is not UNSET and (container.rest is None or container.rest.kind is Kind.PLAIN):
         if container.kind not in CONTAINERS:
             return unseen_member(m, container, key)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torchmemlint.flow import (
-    autograd,
     calls,
     classes,
     conditions,
@@ -116,8 +115,6 @@ def _text(m: Machine, node: n.Text) -> Value:
 def _attribute(m: Machine, node: n.Attr) -> Value:
     value = m.evaluate(node.value)
     m.node = node
-    if node.name == "grad" and value.source:
-        autograd.want(m, value)
     return objects.attribute(m, value, node.name)
 
 
@@ -197,7 +194,11 @@ def _logical(m: Machine, node: n.Logical) -> Value:
     right = m.evaluate(node.right)
     if right.const is (node.op == "Or"):
         return right
-    return either(m, [left, right]) if node.op == "Or" else tensors.cut(m, [left, right], Kind.UNKNOWN)
+    return (
+        either(m, [left, right])
+        if node.op == "Or"
+        else m.make(Kind.UNKNOWN, Op.COMPUTE, [right, left], Link.OPAQUE)
+    )
 
 
 def _compare(m: Machine, node: n.Compare) -> Value:

@@ -37,7 +37,7 @@ def either(m: Machine, options: Sequence[Value], guard: object = None) -> Value:
     value.counts = max(option.counts for option in distinct)
     if isinstance(guard, tuple) and guard[0] == "is None" and guard[1].op is Op.CARRY:
         first.initialises |= guard[1].carries
-    value.is_volatile = first.is_volatile
+    value.is_volatile, value.is_taken = first.is_volatile, any(option.is_taken for option in distinct)
     value.is_wide = all(option.is_wide for option in real)
     value.label = (
         next((option.label for option in real if option.label), "") if value.kind in DATA_KINDS else ""

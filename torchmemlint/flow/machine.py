@@ -227,6 +227,7 @@ class Machine(ABC):
         carry.carries |= carry.bit
         carry.touches |= carry.bit
         if entry and entry.identity.kind is not Kind.PLAIN:
+            carry.is_taken = entry.is_taken
             carry.kind, carry.identity, carry.label = entry.kind, entry.identity, entry.label
         if entry and (type(entry.const) is int or entry.counts or entry.op is Op.INPUT):
             carry.counts = loop.start if entry.kind in (Kind.PLAIN, Kind.UNKNOWN) else 0

@@ -210,7 +210,7 @@ def copy_of(m: Machine, value: Value, label: str = "") -> Value:
     if original.rest:
         containers.add(m, copy, containers.alias(m, original.rest, original))
     copy.is_exact, copy.over, copy.length = original.is_exact, original.over, original.length
-    containers.tie(copy, original)
+    containers.tie(copy, value)
     return copy
 
 
@@ -296,5 +296,7 @@ def _in_place(m: Machine, node: n.Attr, receiver: Value, arguments: Arguments) -
         accumulates = not overwrites or stores.reads_from(m, value, tensors.storage_of(receiver).identity)
         tensors.write_into(m, target, receiver, value, accumulates)
     else:
+        for value in given:
+            containers.tie(tensors.storage_of(receiver).identity, containers.bundle(m, value))
         m.watch("mutate", tensors.storage_of(receiver), Arguments())
     return receiver

@@ -9,7 +9,7 @@ from functools import cached_property
 from torchmemlint.flow.project import Module
 from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.roles import PER_BATCH, Role, Roles
-from torchmemlint.flow.tags import Kind, Link
+from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Backward, Trace
 from torchmemlint.flow.values import Frame, Loop, Site, Value, enclosing_loops, owners
 from torchmemlint.knowledge import frameworks
@@ -78,7 +78,7 @@ class Need:
             return Fate.FREED if visit.frees else Fate.KEPT if not self._may_be_wanted(holder, name) else None
         if visit and not _on_path(visit, site) and loop.parent and loop.parent.over == "calls":
             return None
-        if self.is_wanted_by_name(name) or holder in reach.maybe_needed:
+        if self.is_wanted_by_name(name) or holder in reach.maybe_needed or self._last_blind_pass > loop.start:
             return None
         if not reach.escapes(holder) or self._is_trained(source, loop) or self._is_evaluated(source):
             return Fate.KEPT
@@ -141,6 +141,12 @@ class Need:
         return any(block.name in frameworks.STEP_NAMES for block in others)
 
     @cached_property
+    def _last_blind_pass(self) -> int:
+        """When a loss that came from nowhere in sight was last backpropagated. It may need any graph."""
+        roots = [(event.site.time, event.root) for event in self._trace.backwards if event.how == "backward"]
+        return max((time for time, root in roots if _is_from_nowhere(root)), default=0)
+
+    @cached_property
     def _trained(self) -> dict[Value, list[Backward]]:
         trained: dict[Value, list[Backward]] = {}
         for value, event in self._reach.backpropagated.items():
@@ -160,6 +166,12 @@ class Need:
     def _is_evaluated(self, source: Value) -> bool:
         loops = self._roles.steps(source.site.context)
         return source in self._evaluated and bool(loops) and self._roles[loops[0]] in PER_BATCH
+
+
+def _is_from_nowhere(value: Value) -> bool:
+    while len(value.parents) == 1 and value.link is not Link.DATA and value.op is not Op.FORWARD:
+        value = value.parents[0]
+    return value.kind is Kind.PLAIN or (value.op is Op.CALL and not value.parents)
 
 
 def _is_buffer(name: str, module: Value) -> bool:

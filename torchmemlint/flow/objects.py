@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from torchmemlint.flow import classes, containers, functions, modules, names, tensors
+from torchmemlint.flow import autograd, classes, containers, functions, modules, names, tensors
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.tags import Kind, Link, Op
@@ -98,9 +98,18 @@ def resolved(m: Machine, value: Value) -> Value:
 
 
 def attribute(m: Machine, value: Value, name: str) -> Value:
+    found = _attribute(m, value, name)
+    return containers.part_of(m, value, found) if value.kind is Kind.OBJECT else found
+
+
+def _attribute(m: Machine, value: Value, name: str) -> Value:
     holder = resolved(m, value)
     if holder.kind in (Kind.LIBRARY, Kind.NAMESPACE) and holder.op is not Op.JOIN:
         return names.member_of(m, holder, name)
+    if name in ("grad", "backward") and value.source:
+        autograd.want(m, value)
+    if name == "__dict__":
+        return m.make(Kind.UNKNOWN, Op.CALL, [value], Link.OPAQUE)
     if holder.kind is Kind.UNKNOWN and holder.scope:
         return names.within_package(m, holder.scope, f"{holder.label}.{name}")
     if not (holder.cls and classes.find_method(m, holder.cls, name)):

@@ -78,13 +78,13 @@ class Roles:
             or _is_short(loop, _FEW_ROUNDS)
         ):
             return Role.PART
-        if loop.runs_along_tensor:
-            return Role.PART
-        if loop.moves_items or loop.draws_batches:
+        if loop.moves_items and not loop.runs_along_tensor:
             return Role.BATCHES
         # A module's own methods make up its forward pass, whatever they are called.
         receiver = loop.frame.receiver
-        return Role.PART if receiver and receiver.kind is Kind.MODULE else Role.OTHER
+        if loop.runs_along_tensor or (receiver and receiver.kind is Kind.MODULE):
+            return Role.PART
+        return Role.BATCHES if loop.draws_batches else Role.OTHER
 
 
 def _is_short(loop: Loop, rounds: int) -> bool:

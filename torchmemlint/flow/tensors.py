@@ -94,6 +94,8 @@ def apply(m: Machine, name: str, arguments: Arguments, is_function: bool) -> Val
     else:
         result = compute(m, _OPS[effect], operands, Kind.TENSOR if is_function else None)
     result.called = name
+    if "out" in arguments.keywords:
+        containers.tie(storage_of(arguments.keywords["out"]).identity, result)
     return result
 
 

@@ -20,6 +20,9 @@ _PRETRAINED_MODEL = re.compile(
     r"torchvision\.models\.(?:\w+\.)*[a-z]\w+|timm\.(?:models\.)?create_model"
     r"|transformers\.(?:\w*Model\w*|\w+For[A-Z]\w+)\.from_(?:pretrained|config)"
 )
+_PASSING_BUILTINS = frozenset(
+    ["divmod", "eval", "filter", "frozenset", "globals", "locals", "map", "max", "min", "round", "vars"]
+)
 _RESHAPERS = ("einops.rearrange", "einops.repeat", "einops.reduce", "einops.einsum")
 
 
@@ -53,7 +56,7 @@ def call_library(m: Machine, callee: Value, arguments: Arguments) -> Value:
     if name in frameworks.SCALING_METHODS and arguments.positional:
         return tensors.compute(m, Op.SCALE, arguments.positional[:1])
     takes_code = any(value.kind is Kind.FUNCTION for value in arguments.all())
-    if package in ("builtins", "numpy", "math", "time", "os", *RIVAL_PACKAGES) and not takes_code:
+    if not takes_code and _gives_plain_result(m, package, name, arguments):
         return python_library.plain_result(m, arguments, path)
     if package in DATA_PACKAGES and not takes_code:
         given = [containers.bundle(m, value) for value in arguments.all() if value.kind is not Kind.PLAIN]
@@ -65,6 +68,17 @@ def call_library(m: Machine, callee: Value, arguments: Arguments) -> Value:
     ) or name == "pipeline"
     result.label = "accelerator" if name == "Accelerator" else ""
     return result
+
+
+def _gives_plain_result(m: Machine, package: str, name: str, arguments: Arguments) -> bool:
+    """NumPy and `math` pass tensors in a list through as objects, graph and all."""
+    if package == "builtins":
+        return name not in _PASSING_BUILTINS
+    if package in ("numpy", "math"):
+        return not any(
+            value.kind is Kind.LIST and containers.bundle(m, value).source for value in arguments.all()
+        )
+    return package in ("time", "os", *RIVAL_PACKAGES)
 
 
 def _torch(m: Machine, path: str, arguments: Arguments) -> Value | None:

@@ -183,6 +183,8 @@ class Value:
     rest: Value | None = None
     newest: Value | None = None
     is_read_back = False
+    # It was taken out of a container.
+    is_taken = False
     is_exact = False
     # The names of a named tuple's members.
     field_order: tuple[str, ...] = ()

@@ -47,10 +47,10 @@ from collections.abc import Iterator
 
 from torchmemlint.findings import Fix
 from torchmemlint.flow.facts import Facts
-from torchmemlint.flow.roles import PER_BATCH
+from torchmemlint.flow.roles import PER_BATCH, Role
 from torchmemlint.flow.tags import Kind, Op
 from torchmemlint.flow.tensors import place_named_by
-from torchmemlint.flow.trace import Operation
+from torchmemlint.flow.trace import Operation, between
 from torchmemlint.flow.values import Loop, Value
 from torchmemlint.rules import edits
 from torchmemlint.rules.reports import Report
@@ -77,7 +77,7 @@ def check(facts: Facts) -> Iterator[Report]:
         if not into_models or any("assign" in each.keywords for each in copies):
             continue
         is_only_copied = copies == into_models and _is_only_copied(facts, parts, copies)
-        loop = _loop_it_outlasts(facts, load, parts)
+        loop = _loop_it_outlasts(facts, load, parts, into_models[0].receiver)
         is_doubled = is_only_copied and into_models[0].result.place == "device"
         if loop is None and (not is_doubled or _is_dropped_on_purpose(facts, load.result)):
             continue
@@ -122,9 +122,9 @@ def _is_only_copied(facts: Facts, parts: list[Value], copies: list[Operation]) -
     )
 
 
-def _loop_it_outlasts(facts: Facts, load: Operation, parts: list[Value]) -> Loop | None:
+def _loop_it_outlasts(facts: Facts, load: Operation, parts: list[Value], model: Value | None) -> Loop | None:
     for loop in facts.trace.loops:
-        if loop.start < load.site.time or facts.roles[loop] not in PER_BATCH:
+        if loop.start < load.site.time or not _is_long(facts, loop, model):
             continue
         for cell, history in facts.trace.bindings.items():
             held = [value for time, value in history if time < loop.start][-1:]
@@ -132,6 +132,17 @@ def _loop_it_outlasts(facts: Facts, load: Operation, parts: list[Value]) -> Loop
             if is_weights and (cell.frame is None or cell.frame.end > loop.start):
                 return loop
     return None
+
+
+def _is_long(facts: Facts, loop: Loop, model: Value | None) -> bool:
+    """It goes through batches, or at least runs the model in each round."""
+    if facts.roles[loop] is not Role.OTHER or model is None:
+        return facts.roles[loop] in PER_BATCH
+    given = [
+        parent for value in facts.trace.values[loop.made] if value.op is Op.CALL for parent in value.parents
+    ]
+    called = [event.module for event in between(facts.trace.forwards, loop.start, loop.end)]
+    return any(value.identity is model.identity for value in [*given, *called])
 
 
 def _is_dropped_on_purpose(facts: Facts, checkpoint: Value) -> bool:

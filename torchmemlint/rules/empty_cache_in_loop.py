@@ -43,10 +43,13 @@ from collections.abc import Iterator
 
 from torchmemlint.findings import Fix
 from torchmemlint.flow.facts import Facts
-from torchmemlint.flow.values import call_stack
+from torchmemlint.flow.trace import between
+from torchmemlint.flow.values import Loop, Site, call_stack
 from torchmemlint.rules import edits
 from torchmemlint.rules.reports import Report, repetition
 from torchmemlint.syntax import nodes as n
+
+_WRAPPER_STATEMENTS = 3
 
 
 def check(facts: Facts) -> Iterator[Report]:
@@ -58,14 +61,8 @@ def check(facts: Facts) -> Iterator[Report]:
         guards = site.context.guards[len(loop.guards) :]
         if any(guard.key != "has device" and not guard.implied for guard in guards) or _retries(loop.node):
             continue
-        # A helper that clears the cache has other callers, so the call of it is what to remove.
-        place = next(
-            each
-            for each in call_stack(site)
-            if each.frame.start <= loop.start
-            or (loop.over == "calls" and each.frame.caller and each.frame.caller.frame is loop.frame)
-        )
-        if not facts.is_own(place):
+        place = _place(facts, site, loop)
+        if place is None or not facts.is_own(place):
             continue
         removal = (
             edits.remove(site.statement) if place is site and isinstance(site.statement, n.Evaluate) else None
@@ -81,6 +78,18 @@ def check(facts: Facts) -> Iterator[Report]:
             Fix("remove the call", True, (removal,)) if removal else None,
             loop,
         )
+
+
+def _place(facts: Facts, site: Site, loop: Loop) -> Site | None:
+    """The call, or that of a small wrapper. A longer helper may be a whole phase, such as sampling."""
+    for each in call_stack(site):
+        function = each.frame.function
+        if each.frame is loop.frame or function is loop.node:
+            return each
+        runs_model = between(facts.trace.forwards, each.frame.start, each.frame.end)
+        if function is None or len(function.body) > _WRAPPER_STATEMENTS or runs_model:
+            break
+    return None
 
 
 def _retries(loop: n.Node) -> bool:
