@@ -85,7 +85,7 @@ def _call_attribute(m: Machine, func: n.Attr, receiver: Value, arguments: Argume
     if not (is_own or is_field or holder.kind in _NAMESPACES):
         if result := methods.call_method(m, func, receiver, arguments):
             return result
-        if holder.label == "engine" and name in ("add_event_handler", "run"):
+        if holder in m.engines and name in ("add_event_handler", "run"):
             holder.hooks += tuple((_event_name(m), handler) for handler in arguments.positional[1:2])
             return m.constant()
         has_members = holder.kind in (Kind.MODULE, Kind.OBJECT, Kind.CLASS) and holder.op is not Op.JOIN

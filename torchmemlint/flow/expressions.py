@@ -10,10 +10,10 @@ from torchmemlint.flow import (
     calls,
     classes,
     conditions,
+    container_methods,
     containers,
     functions,
     loops,
-    methods,
     names,
     objects,
     tensors,
@@ -264,7 +264,9 @@ def _sequence(m: Machine, node: n.Sequence) -> Value:
     for item in node.items:
         value = m.evaluate(item.value if isinstance(item, n.Starred) else item)
         spread = containers.exact_members(m, value) if isinstance(item, n.Starred) else [value]
-        (unplaced if spread is None or unplaced else members).extend(spread or [methods.element_of(m, value)])
+        (unplaced if spread is None or unplaced else members).extend(
+            spread or [container_methods.element_of(m, value)]
+        )
     m.node = node
     result = containers.new_list(m, members, node.kind)
     for value in unplaced:
@@ -298,7 +300,7 @@ def _walrus(m: Machine, node: n.Walrus) -> Value:
 def _yield(m: Machine, node: n.Yield) -> Value:
     if node.value and (yielded := m.frame.yielded):
         value = m.evaluate(node.value)
-        containers.add(m, yielded, methods.element_of(m, value) if node.spreads else value)
+        containers.add(m, yielded, container_methods.element_of(m, value) if node.spreads else value)
         loop = m.context.loop
         if value.identity.over == "batches" or (loop and loop.frame is m.frame and loop.over == "batches"):
             yielded.over = "batches"

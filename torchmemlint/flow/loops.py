@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torchmemlint.flow import containers, methods, names, stores
+from torchmemlint.flow import container_methods, containers, names, stores
 from torchmemlint.flow.conditions import choose
-from torchmemlint.flow.joins import merge
 from torchmemlint.flow.machine import Exits, Machine
-from torchmemlint.flow.steps import run_loop
+from torchmemlint.flow.steps import rejoin, run_loop
 from torchmemlint.flow.tags import Kind, Op
 from torchmemlint.flow.values import UNSET, Frame, Loop, Value, alternatives
 from torchmemlint.knowledge.conventions import LOADER_NAME
@@ -78,15 +77,11 @@ def _unroll(m: Machine, target: n.Expr, members: list[Value], body: Callable[[],
         m.context = context
         breaks += exits.breaks
         if exits.states:
-            current = [m.changes_since(start)] if m.reachable else []
-            m.undo_to(start)
-            merge(m, [*current, *exits.states])
+            rejoin(m, start, exits.states)
         if not m.reachable:
             break
     if breaks:
-        current = [m.changes_since(start)] if m.reachable else []
-        m.undo_to(start)
-        merge(m, [*current, *breaks])
+        rejoin(m, start, breaks)
     m.unrolled //= len(members)
     m.loop_exits = outer_exits
 
@@ -137,13 +132,13 @@ def _item(m: Machine, iterable: Value, loop: Loop) -> Value:
         return containers.new_list(
             m, [_counter(m, loop), *row] if whole.label == "enumerate" else row, "tuple"
         )
-    if whole.label == "range":
+    if whole.kind is Kind.LIST and whole.label == "range":
         return _counter(m, loop)
     if whole.kind is Kind.LOADER:
         batch = m.make(Kind.UNKNOWN, Op.ITEM)
         batch.loaded_in = loop
     else:
-        batch = containers.fresh(m, methods.element_of(m, iterable))
+        batch = containers.fresh(m, container_methods.element_of(m, iterable))
     if batch.op is Op.ITEM and loop.over != "parts":
         batch.counts = loop.start
     return batch

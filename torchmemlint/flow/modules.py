@@ -50,8 +50,10 @@ def _build_container(m: Machine, name: str, arguments: Arguments) -> Value:
     return module
 
 
-def adopt(holder: Value, value: Value) -> None:
-    """`value` becomes a part of the module or object `holder`."""
+def adopt(holder: Value, value: Value, name: str = "") -> None:
+    """`value` becomes a part of the module or object `holder`. If it is unknown, it goes by that `name`."""
+    if value.kind is Kind.UNKNOWN and not value.label:
+        value.label = name
     for part in alternatives(value):
         if part.kind in (Kind.MODULE, Kind.UNKNOWN) or part.is_leaf:
             if part.owner is None and part is not holder and holder.kind is Kind.MODULE:

@@ -154,7 +154,7 @@ def _unknown_attribute(m: Machine, holder: Value, name: str) -> Value:
 def _remember(m: Machine, holder: Value, name: str, value: Value) -> Value:
     cell = field(holder, name)
     cell.value, cell.written = value, holder.born
-    modules.adopt(holder, value)
+    modules.adopt(holder, value, name)
     return m.read(cell) or value
 
 

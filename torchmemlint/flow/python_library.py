@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torchmemlint.flow import containers, methods, objects, stores, tensors
+from torchmemlint.flow import container_methods, containers, objects, stores, tensors
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.tags import Kind, Link, Op
@@ -64,7 +64,7 @@ def _zipped(m: Machine, iterables: list[Value], counted: bool) -> Value:
         )
     zipped = containers.list_of(m, None)
     zipped.label, zipped.zipped = "enumerate" if counted else "zip", tuple(iterables)
-    row = [methods.element_of(m, iterable) for iterable in iterables]
+    row = [container_methods.element_of(m, iterable) for iterable in iterables]
     containers.add(m, zipped, containers.new_list(m, [m.constant(), *row] if counted else row, "tuple"))
     return zipped
 
@@ -90,9 +90,9 @@ def _collect(label: str) -> Handler:
         if given is None:
             result = containers.new_list(m, [], label)
         elif given.identity.kind is Kind.LIST and not given.identity.zipped:
-            result = methods.copy_of(m, given, label)
+            result = container_methods.copy_of(m, given, label)
         else:
-            result = containers.list_of(m, methods.element_of(m, given), given)
+            result = containers.list_of(m, container_methods.element_of(m, given), given)
         if label == "deque" and (limit := arguments.get(1, "maxlen")) and type(limit.const) is int:
             result.capacity = limit.const
         result.owner = given.identity.owner if given else None
@@ -105,7 +105,7 @@ def _dict(m: Machine, arguments: Arguments) -> Value:
     result = containers.new_container(m, Kind.DICT, arguments.keywords.items(), "dict")
     for other in [*arguments.positional, *arguments.spread]:
         if other.identity.kind is Kind.DICT and not arguments.keywords:
-            return methods.copy_of(m, other)
+            return container_methods.copy_of(m, other)
         entry = containers.item(m, other)
         containers.add(m, result, containers.item(m, entry, 1) if other.identity.kind is Kind.LIST else entry)
     return result
@@ -136,7 +136,7 @@ def _sum(m: Machine, arguments: Arguments) -> Value | None:
 def _extreme(m: Machine, arguments: Arguments) -> Value | None:
     options = arguments.positional
     if len(options) == 1:
-        return methods.element_of(m, options[0])
+        return container_methods.element_of(m, options[0])
     return containers.any_of(m, options) if options else None
 
 
@@ -151,7 +151,7 @@ def _next(m: Machine, arguments: Arguments) -> Value | None:
     iterator = arguments.positional[0]
     if iterator.identity.over == "batches" and (loop := m.context.loop) and loop.over == "anything":
         loop.draws_batches = iterator.identity.born < loop.start
-    return containers.fresh(m, methods.element_of(m, iterator))
+    return containers.fresh(m, container_methods.element_of(m, iterator))
 
 
 def _map(m: Machine, arguments: Arguments) -> Value | None:
@@ -160,13 +160,15 @@ def _map(m: Machine, arguments: Arguments) -> Value | None:
     function, iterable = arguments.positional
     if (members := containers.exact_members(m, iterable)) is not None and len(members) <= 8:
         return containers.new_list(m, [m.call(function, Arguments([member])) for member in members])
-    return containers.list_of(m, m.call(function, Arguments([methods.element_of(m, iterable)])), iterable)
+    return containers.list_of(
+        m, m.call(function, Arguments([container_methods.element_of(m, iterable)])), iterable
+    )
 
 
 def _reduce(m: Machine, arguments: Arguments) -> Value | None:
     if len(arguments.positional) < 2:
         return None
-    element = methods.element_of(m, arguments.positional[1])
+    element = container_methods.element_of(m, arguments.positional[1])
     return m.call(arguments.positional[0], Arguments([arguments.get(2) or element, element]))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchmemlint.flow import containers, functions, loops, methods, names, stores, tensors
+from torchmemlint.flow import container_methods, containers, functions, loops, names, stores, tensors
 from torchmemlint.flow.conditions import choose
 from torchmemlint.flow.expressions import binary
 from torchmemlint.flow.grad_mode import grad_set_by
@@ -46,7 +46,7 @@ def _extends_list(m: Machine, target: n.Expr, value: n.Expr) -> bool:
 
 
 def _extend(m: Machine, target: n.Expr, holder: Value, added: Value) -> None:
-    for member in containers.exact_members(m, added) or [methods.element_of(m, added)]:
+    for member in containers.exact_members(m, added) or [container_methods.element_of(m, added)]:
         stores.append(m, target, holder, member)
 
 

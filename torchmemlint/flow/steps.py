@@ -30,17 +30,18 @@ def run_loop(m: Machine, loop: Loop, step: Callable[[], object]) -> None:
         step()
         m.context = context
         if exits.states:
-            _rejoin(m, exits.mark, exits.states)
+            rejoin(m, exits.mark, exits.states)
         for cell, carry in list(loop.carries.items()):
             if cell.written >= loop.start and cell.value and m.reachable:
                 carry.successor = containers.bundle(m, cell.value)
         if exits.breaks:
-            _rejoin(m, exits.mark, exits.breaks)
+            rejoin(m, exits.mark, exits.breaks)
     m.loop_exits, m.reachable = outer_exits, True
     loop.end, loop.made = m.tick(), slice(first_made, len(m.trace.values))
 
 
-def _rejoin(m: Machine, mark: int, states: list[Changes]) -> None:
+def rejoin(m: Machine, mark: int, states: list[Changes]) -> None:
+    """Go on from here, and also from the `states` that left early since the journal stood at `mark`."""
     current = [m.changes_since(mark)] if m.reachable else []
     m.undo_to(mark)
     merge(m, [*current, *states])

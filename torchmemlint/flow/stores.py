@@ -93,7 +93,7 @@ def set_attribute(m: Machine, target: n.Expr, value_of_holder: Value, name: str,
             m.watch("ctx", value, Arguments(), holder)
         if holder.kind is Kind.MODULE and name in ("weight", "bias"):
             m.watch("mutate", holder, Arguments())
-        modules.adopt(holder, value)
+        modules.adopt(holder, value, name)
         if holder.label == "record":
             containers.tie(holder, value)
         store(m, target, objects.field(holder, name), value)

@@ -169,7 +169,7 @@ def place_named_by(device: Value | None) -> Place | None:
         return "device" if "device" in places else places.pop() if len(places) == 1 else None
     if device.identity.kind is Kind.TENSOR:
         return None
-    is_named = DEVICE_NAME.fullmatch(device.label or device.called)
+    is_named = any(DEVICE_NAME.fullmatch(name) for name in (device.label, device.called))
     return device.identity.place or ("device" if is_named else None)
 
 

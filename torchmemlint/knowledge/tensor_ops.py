@@ -113,20 +113,6 @@ LEGACY_TYPES = frozenset(
         "Tensor",
     ]
 )
-FLOAT_TYPES = frozenset(
-    [
-        "DoubleTensor",
-        "FloatTensor",
-        "HalfTensor",
-        "bfloat16",
-        "double",
-        "float",
-        "float16",
-        "float32",
-        "float64",
-        "half",
-    ]
-)
 INTEGER_TYPES = frozenset(
     [
         "BoolTensor",
