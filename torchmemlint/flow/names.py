@@ -84,9 +84,7 @@ def _bind_global(m: Machine, module: Module, name: str) -> Value | None:
             continue
         if block.name:
             options = [define(m, block)]
-        elif block.kind == "import" or re.search(
-            rf"(?<![\w.]){re.escape(name)}\b[^\n(]*=|import|def|class", block.code
-        ):
+        else:
             for statement in _bindings(m.lowered(block), name):
                 m.statement = m.node = statement
                 m.run([statement])

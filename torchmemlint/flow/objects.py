@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 
 from torchmemlint.flow import autograd, classes, containers, functions, modules, names, tensors
@@ -201,10 +200,9 @@ def _from_class(m: Machine, holder: Value, cls: Value, name: str) -> Value | Non
 
 def _assigned_elsewhere(m: Machine, instance: Value, cls: Value, name: str) -> Value | None:
     """An attribute that a method which was not followed gives a newly built object."""
-    pattern = re.compile(rf"self\.{re.escape(name)}\s*(?::[^=\n]*)?=\s*(?:[\w.]+\(|[\[{{])")
     for base in classes.lineage(m, cls):
         for method_name, method_block in base.block.methods.items() if base.block else ():
-            is_setter = name in method_block.words and pattern.search(method_block.code)
+            is_setter = name in method_block.built_attributes
             method = classes.method_of(m, base, method_name) if is_setter else None
             code = functions.definition(m, method) if method else None
             if method is None or code is None or method.scope is None or code in m.stack:

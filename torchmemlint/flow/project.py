@@ -14,7 +14,7 @@ from torchmemlint.source import imports
 from torchmemlint.syntax.outline import Block, Source
 from torchmemlint.syntax.validity import read_source
 
-_MEMO_CHARACTERS = 6_000_000
+_MEMO_CHARACTERS = 2_500_000
 _IMPORT_HOPS = 3
 _TABLE_LINES = 20
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+(\.*)([\w.]*)[ \t]+import\b|import[ \t]+([\w., \t]+))", re.M)
@@ -113,7 +113,7 @@ class Module:
         """For each identifier, the top-level statements that may bind it."""
         index: dict[str, list[Block]] = {}
         for block in self.source.blocks:
-            for word in [block.name] if block.name else block.words:
+            for word in [block.name] if block.name else block.binds:
                 index.setdefault(word, []).append(block)
         return index
 

@@ -27,11 +27,6 @@ def parse_document(path: str, content: bytes | str) -> Document:
     return Script(content) if isinstance(content, str) else Script.decode(content)
 
 
-def load_document(path: str) -> Document:
-    """Raises SourceError."""
-    return parse_document(path, read_bytes(path))
-
-
 class ProjectFiles:
     """Remembers what it saw on disk until `forget`. Paths are absolute."""
 

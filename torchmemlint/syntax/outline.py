@@ -23,6 +23,10 @@ _INERT = re.compile(
     r"""|(?:print|\w*log(?:ger|ging)\.(?:debug|info|warning|error)|warnings\.warn)\([^(;]*"""
 )
 _RAISE = re.compile(r"raise\b[^;]*")
+_BINDING = re.compile(
+    r"(?:import|from)\b.*|(?:async\s+)?(?:def|class)\s+\w+|[^=]*=(?:\s*\w+\s*=(?!=))*", re.S
+)
+_BUILT_ATTRIBUTE = re.compile(r"self\.(\w+)\s*(?::[^=\n]*)?=\s*(?:[\w.]+\(|[\[{])")
 _IMPORT = re.compile(r"(?:import|from)\b")
 
 
@@ -159,6 +163,18 @@ class Block:
     @cached_property
     def words(self) -> frozenset[str]:
         return frozenset(WORD.findall(self.code))
+
+    @cached_property
+    def binds(self) -> frozenset[str]:
+        """At least the names that its assignments, imports and definitions bind."""
+        lines = self.source.lines[self.first : self.stop]
+        found = (_BINDING.match(self.source.code, line.start, line.end) for line in lines)
+        return frozenset(word for match in found if match for word in WORD.findall(match[0]))
+
+    @cached_property
+    def built_attributes(self) -> frozenset[str]:
+        """The attributes of `self` that it gives a new object or container."""
+        return frozenset(_BUILT_ATTRIBUTE.findall(self.code))
 
     @cached_property
     def children(self) -> list[Block]:
