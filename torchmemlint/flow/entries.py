@@ -30,27 +30,24 @@ def follow_entries(project: Project, max_layer_bytes: int, use_gate: bool) -> It
     entered: dict[Block, bool] = {}
     abridged: set[Block] = set()
     if not use_gate or any(block in worthwhile for block in module.script):
-        m = Interpreter(project)
-        _follow_script(m)
-        yield _finish(m, entered, abridged)
+        yield _finish(_follow_script(project), entered, abridged)
     for block in gate.callers_first():
         is_covered = _is_covered(block, entered)
-        if (
-            (use_gate and block not in worthwhile)
-            or (is_covered and block not in abridged)
-            or gate.is_repetitive(block)
-        ):
-            continue
-        m = Interpreter(project)
-        if is_covered:
-            # Only the branches that its callers skip are wanted, and they have shown its grad mode.
-            m.context = m.context._replace(grad=None)
-        owner = owners[block]
-        _follow_routine(m, names.define(m, owner or block), block)
-        for cell in m.scope_of(module).cells.values():
-            if cell.value and cell.value.kind not in (Kind.LIBRARY, Kind.FUNCTION, Kind.CLASS):
-                m.escape(cell.value, "outlives")
-        yield _finish(m, entered, abridged)
+        is_gated = use_gate and block not in worthwhile
+        if not (is_gated or (is_covered and block not in abridged) or gate.is_repetitive(block)):
+            yield _finish(_follow_alone(project, owners[block], block, is_covered), entered, abridged)
+
+
+def _follow_alone(project: Project, owner: Block | None, block: Block, is_covered: bool) -> Machine:
+    m = Interpreter(project)
+    if is_covered:
+        # Only the branches that its callers skip are wanted, and they have shown its grad mode.
+        m.context = m.context._replace(grad=None)
+    _follow_routine(m, names.define(m, owner or block), block)
+    for cell in m.scope_of(project.main).cells.values():
+        if cell.value and cell.value.kind not in (Kind.LIBRARY, Kind.FUNCTION, Kind.CLASS):
+            m.escape(cell.value, "outlives")
+    return m
 
 
 def _is_covered(block: Block, entered: dict[Block, bool]) -> bool:
@@ -63,7 +60,8 @@ def _is_covered(block: Block, entered: dict[Block, bool]) -> bool:
     )
 
 
-def _follow_script(m: Machine) -> None:
+def _follow_script(project: Project) -> Machine:
+    m = Interpreter(project)
     m.runs_script = True
     for block in m.project.main.source.blocks:
         # A top-level `raise` or endless loop still leaves the rest worth reading.
@@ -74,6 +72,7 @@ def _follow_script(m: Machine) -> None:
             m.run([definition])
         elif block.kind == "other" and block not in m.project.main.tables:
             m.run(block.statements)
+    return m
 
 
 def _finish(m: Machine, entered: dict[Block, bool], abridged: set[Block]) -> Trace:

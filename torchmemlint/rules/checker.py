@@ -5,17 +5,13 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from torchmemlint.catalogue import RULES
 from torchmemlint.findings import Finding
 from torchmemlint.flow.project import Files, ModuleMemo, Project
-from torchmemlint.rules import rule_module
 from torchmemlint.syntax.validity import check_syntax, on_deep_stack
 
-_COLLECT_AFTER_OBJECTS = 300_000
-# Where these rules meet on one statement, the first of them wins.
-_PRECEDENCE = ("TML104", "TML103", "TML101", "TML102", "TML106", "TML205", "TML204")
+_COLLECT_AFTER_OBJECTS = 100_000
 
 
 @dataclass(frozen=True)
@@ -63,26 +59,13 @@ class Checker:
     def _findings(self, project: Project) -> list[Finding]:
         from torchmemlint.flow.entries import follow_entries
         from torchmemlint.flow.facts import Facts
-        from torchmemlint.rules.reports import Report
+        from torchmemlint.rules.collation import Collation
 
-        chosen: dict[object, Report] = {}
-        needed: set[object] = set()
+        collation = Collation()
         for trace in follow_entries(project, self._max_layer_bytes, self._gate):
-            facts = Facts(trace, project.main, self._max_layer_bytes)
-            needed |= facts.statements_that_need_graphs()
-            for code in RULES:
-                for report in rule_module(code).check(facts):
-                    report.code = code
-                    key = report.site.statement if code in _PRECEDENCE else (code, report.node)
-                    rival = chosen.setdefault(key, report)
-                    if rival.code != code and _PRECEDENCE.index(code) < _PRECEDENCE.index(rival.code):
-                        chosen[key] = report
-                    elif rival.code == code and rival.fix and not (report.fix and report.fix.safe):
-                        # A fix is safe only if it is so for every way in which the statement is reached.
-                        rival.fix = replace(rival.fix, safe=False)
+            collation.add(Facts(trace, project.main, self._max_layer_bytes))
+            # Dropped first, so that it is freed now and not promoted to an older generation.
+            del trace
             if gc.get_count()[0] > _COLLECT_AFTER_OBJECTS:
-                gc.collect(1)
-        for report in chosen.values():
-            if report.code in _PRECEDENCE and report.site.statement in needed:
-                report.fix = None
-        return [report.finding() for report in chosen.values()]
+                gc.collect(0)
+        return collation.findings()

@@ -26,9 +26,8 @@ class Report:
     value: n.Node | None = None
     graph: bool = False
     assumptions: tuple[str, ...] = ()
-    code: str = ""
 
-    def finding(self) -> Finding:
+    def finding(self, code: str) -> Finding:
         source = self.node.line.source
         step = self.loop.node if self.loop and self.loop.node.line.source is source else None
         subject = Subject(
@@ -41,11 +40,11 @@ class Report:
         trail = tuple(
             TrailStep(node.line.source.path, positions.span(node), label) for node, label in self.trail
         )
-        span, name = positions.span(self.node), RULES[self.code].name
+        span, name = positions.span(self.node), RULES[code].name
         return Finding(
             source.path,
             span,
-            self.code,
+            code,
             name,
             self.level,
             self.message,
