@@ -1,5 +1,7 @@
 import pytest
-from analysis_support import PROGRAMS, PROJECT_FILES, check, expectations, name_of, places
+from analysis_support import PROGRAMS, PROJECT_FILES, Disk, check, expectations, name_of, places
+
+from torchmemlint.rules.checker import Checker
 
 
 @pytest.mark.parametrize("path", PROGRAMS + PROJECT_FILES, ids=name_of)
@@ -14,3 +16,10 @@ def test_findings_are_the_marked_ones(path):
 def test_the_gate_changes_no_finding(path):
     text = path.read_text()
     assert check(text, path, gate=False) == check(text, path)
+
+
+def test_findings_do_not_depend_on_what_the_checker_remembers(monkeypatch):
+    monkeypatch.setattr("torchmemlint.flow.project._MEMO_CHARACTERS", 1500)
+    checker = Checker(Disk())
+    for path in PROJECT_FILES * 2:
+        assert checker.check(str(path), path.read_text()).findings == check(path.read_text(), path)

@@ -24,6 +24,15 @@ def evaluate_call(m: Machine, node: n.Call) -> Value:
     target = m.evaluate(func.value if isinstance(func, n.Attr) else func)
     arguments = _arguments(m, node)
     m.node = node
+    loop = m.context.loop
+    if (
+        isinstance(func, n.Index)
+        and loop
+        and loop.over == "anything"
+        and m.frame.seen[func.index].counts == loop.start
+    ):
+        # Its counter picks what to call, as in `layers[i](x)`.
+        loop.over = "parts"
     if isinstance(func, n.Attr):
         return _call_attribute(m, func, target, arguments)
     return call(m, target, arguments, n.last_name(func) if isinstance(func, n.Name) else "")

@@ -154,9 +154,14 @@ class ModuleMemo:
             module = Module(read_source(path, text))
         self._modules[path] = module
         self._characters += len(text)
-        while self._characters > _MEMO_CHARACTERS and len(self._modules) > 1:
-            self._characters -= len(self._modules.popitem(last=False)[1].source.text)
         return module
+
+    def trim(self) -> None:
+        """Forget the least recently used modules. No check may be under way."""
+        while self._characters > _MEMO_CHARACTERS:
+            source = self._modules.popitem(last=False)[1].source
+            self._characters -= len(source.text)
+            source.discard()
 
 
 class Project:

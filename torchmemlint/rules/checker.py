@@ -49,6 +49,7 @@ class Checker:
             return on_deep_stack(lambda: self._check(path, text, parsed))
 
     def _check(self, path: str, text: str, parsed: bool) -> Outcome:
+        self._memo.trim()
         project = Project(self._files, self._memo, self._memo.get(path, text))
         if not parsed:
             check_syntax(text)

@@ -101,6 +101,12 @@ class Source:
             self._blocks[first] = Block(self, first, header, stop)
         return self._blocks[first]
 
+    def discard(self) -> None:
+        """Break its reference cycles, so that it is freed at once. It cannot be used afterwards."""
+        for block in self._blocks.values():
+            vars(block).clear()
+        vars(self).clear()
+
     def span(self, start: int, end: int) -> Span:
         return Span(*self.position(start), *self.position(end))
 
