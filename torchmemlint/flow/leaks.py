@@ -63,7 +63,7 @@ def place_of(stored: Site, born: int, loop: Loop) -> Site:
 def _leads_to(carry: Value, stored: Value) -> bool:
     """The next step starts from what was stored, and not only from what came before it."""
     wanted = stored.parents[0] if stored.op is Op.BUNDLE else stored
-    pending, seen = [carry.successor or carry], set()
+    pending, seen = [carry.successor or carry], set[Value]()
     while pending and len(seen) < _MAX_SEARCH:
         value = pending.pop()
         if value is wanted:
