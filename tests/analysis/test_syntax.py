@@ -96,3 +96,7 @@ def test_a_broken_import_does_not_stop_its_importer(tmp_path):
     (tmp_path / "helper.py").write_text("def step(x):\n    return x +\n")
     text = "from helper import step\n" + LOOP + "    step(x)\n    total += loss\n"
     assert [finding.code for finding in check(text, tmp_path / "train.py")] == ["TML101"]
+
+
+def test_a_bracketed_annotation_that_libcst_refuses_is_passed_over():
+    assert flagged_text(LOOP + "    (size): int\n    total += loss\n") == "total += loss"

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import libcst as cst
 
 from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax.outline import Line
+from torchmemlint.syntax.shapes import atom_at
 
 N = TypeVar("N", bound=n.Node)
 _CONSTANTS = {"True": True, "False": False, "None": None}
 
 
 class ExpressionLowering:
-    """Stamps each node with its logical line, which `lines` yields in the order of the source."""
+    """Lowers the tree of one logical line, or with `atoms` the tree of its shape."""
 
-    def __init__(self, lines: Iterator[Line], record: bool = False) -> None:
-        self.lines = lines
-        self.line: Line
+    def __init__(self, line: Line, atoms: list[str] | None, record: bool = False) -> None:
+        self.line = line
+        self.atoms = atoms
         self.ordinal = 0
         self.assigned: list[str] = []
         self.yields = False
@@ -33,8 +35,13 @@ class ExpressionLowering:
         return node
 
     def expression(self, node: cst.CSTNode) -> n.Expr:
+        if type(node) is cst.Name:
+            return self._atom(self.spelling(node), node)
         lower = _EXPRESSIONS.get(type(node).__name__)
         return self.stamp(lower(self, node) if lower else n.Unknown(), node)
+
+    def spelling(self, node: cst.Name) -> str:
+        return node.value if self.atoms is None else atom_at(node.value, self.atoms)
 
     def optional(self, node: cst.CSTNode | None) -> n.Expr | None:
         return None if node is None else self.expression(node)
@@ -53,7 +60,7 @@ class ExpressionLowering:
         ]
         return [
             n.Param(
-                param.name.value,
+                self.spelling(param.name),
                 self.optional(param.default),
                 self.optional(param.annotation.annotation if param.annotation else None),
                 star,
@@ -63,18 +70,25 @@ class ExpressionLowering:
             if isinstance(param, cst.Param)
         ]
 
-    def _name(self, node: cst.Name) -> n.Expr:
-        return n.Const(_CONSTANTS[node.value]) if node.value in _CONSTANTS else n.Name(node.value)
+    def _atom(self, spelling: str, origin: cst.CSTNode) -> n.Expr:
+        if spelling[-1] in "'\"":
+            return self.stamp(_string(spelling), origin)
+        if spelling[0] in ".0123456789":
+            return self.stamp(_number(spelling), origin)
+        name, *attributes = spelling.split(".")
+        result: n.Expr = self.stamp(n.Const(_CONSTANTS[name]) if name in _CONSTANTS else n.Name(name), origin)
+        for attribute in attributes:
+            result = self.stamp(n.Attr(result, attribute), origin)
+        return result
 
-    def _number(self, node: cst.Integer | cst.Float) -> n.Expr:
-        try:
-            return n.Const(int(node.value, 0) if isinstance(node, cst.Integer) else float(node.value))
-        except ValueError:
-            return n.Unknown()
+    def _attribute(self, node: cst.Attribute) -> n.Expr:
+        result = self.expression(node.value)
+        *inner, last = self.spelling(node.attr).split(".")
+        for attribute in inner:
+            result = self.stamp(n.Attr(result, attribute), node)
+        return n.Attr(result, last)
 
-    def _string(self, node: cst.BaseString) -> n.Expr:
-        if isinstance(node, cst.SimpleString):
-            return n.Const(node.raw_value)
+    def _text(self, node: cst.BaseString) -> n.Expr:
         parts: list[str | n.Expr] = []
         pending: list[cst.CSTNode] = [node]
         while pending:
@@ -104,7 +118,10 @@ class ExpressionLowering:
         func = self.expression(node.func)
         args = [
             self.stamp(
-                n.Arg(self.expression(arg.value), arg.keyword.value if arg.keyword else None, arg.star), arg
+                n.Arg(
+                    self.expression(arg.value), self.spelling(arg.keyword) if arg.keyword else None, arg.star
+                ),
+                arg,
             )
             for arg in node.args
         ]
@@ -160,19 +177,32 @@ class ExpressionLowering:
         return n.Yield(self.optional(node.value), False)
 
 
+def _number(spelling: str) -> n.Expr:
+    for convert in (lambda digits: int(digits, 0), float):
+        with suppress(ValueError):
+            return n.Const(convert(spelling))
+    return n.Unknown()
+
+
+def _string(spelling: str) -> n.Expr:
+    quoted = spelling.lstrip("rRbBuU")
+    width = 3 if quoted.startswith(quoted[0] * 3) else 1
+    return n.Const(quoted[width:-width])
+
+
 def operator_name(node: Any) -> str:
     return type(node.operator).__name__.removesuffix("Assign")
 
 
 _L = ExpressionLowering
 _EXPRESSIONS: dict[str, Callable[[ExpressionLowering, Any], n.Expr]] = {
-    "Name": _L._name,
-    **dict.fromkeys(("Integer", "Float"), _L._number),
-    **dict.fromkeys(("SimpleString", "ConcatenatedString", "FormattedString", "TemplatedString"), _L._string),
+    **dict.fromkeys(("Integer", "Float"), lambda s, e: _number(e.value)),
+    "SimpleString": lambda s, e: _string(e.value),
+    **dict.fromkeys(("ConcatenatedString", "FormattedString", "TemplatedString"), _L._text),
     **dict.fromkeys(("List", "Tuple", "Set"), _L._sequence),
     **dict.fromkeys(("ListComp", "SetComp", "DictComp", "GeneratorExp"), _L._comprehension),
     "Ellipsis": lambda s, e: n.Const(...),
-    "Attribute": lambda s, e: n.Attr(s.expression(e.value), e.attr.value),
+    "Attribute": _L._attribute,
     "Subscript": _L._subscript,
     "Slice": lambda s, e: n.Slice(s.optional(e.lower), s.optional(e.upper), s.optional(e.step)),
     "Call": _L._call,

@@ -1,152 +1,110 @@
-"""Lowers libcst statements, keeping in step with the outline's logical lines."""
+"""Lowers one logical line. A compound statement gets only the body that stands on that line."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import libcst as cst
 
 from torchmemlint.syntax import nodes as n
-from torchmemlint.syntax.lower_expressions import ExpressionLowering, N, operator_name
-from torchmemlint.syntax.outline import Line
+from torchmemlint.syntax.lower_expressions import ExpressionLowering, operator_name
 
 
-class StatementLowering(ExpressionLowering):
-    def next_line(self) -> Line:
-        self.line, self.ordinal = next(self.lines), 0
-        return self.line
+class LineLowering(ExpressionLowering):
+    def statements(self, node: Any) -> list[n.Stmt]:
+        """A decorator comes as an `Evaluate`, and a clause with no test as the statements on its line."""
+        kind = type(node).__name__
+        if kind == "Decorator":
+            return [self.stamp(n.Evaluate(self.expression(node.decorator)), node)]
+        if kind not in _HEADERS:
+            return self._suite(node if kind == "SimpleStatementLine" else node.body)
+        header = _HEADERS[kind](self, node)
+        header.line, header.ordinal = self.line, 0
+        return [header]
 
-    def outermost(self, node: cst.CSTNode) -> list[n.Stmt]:
-        """Like `statement`, but a definition is lowered instead of being put off."""
-        if not isinstance(node, (cst.FunctionDef, cst.ClassDef)):
-            return self.statement(node)
-        decorators = []
-        for decorator in node.decorators:
-            self.next_line()
-            decorators.append(self.expression(decorator.decorator))
-        line = self.next_line()
-        if isinstance(node, cst.ClassDef):
-            return [_at(line, n.ClassHeader([self.expression(base.value) for base in node.bases]))]
+    def _suite(self, node: Any) -> list[n.Stmt]:
+        return [statement for small in node.body for statement in self._small(small)]
+
+    def _function(self, node: cst.FunctionDef) -> n.Stmt:
         params = self.parameters(node.params)
-        body = self.suite(node.body)
-        return [
-            _at(
-                line,
-                n.Function(node.name.value, params, decorators, body, frozenset(self.assigned), self.yields),
-            )
+        return n.Function(self.spelling(node.name), params, [], self._suite(node.body), frozenset(), False)
+
+    def _with(self, node: cst.With) -> n.Stmt:
+        items = [
+            (self.expression(item.item), self.target(item.asname.name) if item.asname else None)
+            for item in node.items
         ]
+        return n.With(items, self._suite(node.body))
 
-    def suite(self, node: cst.BaseSuite) -> list[n.Stmt]:
-        lower = self.statement if isinstance(node, cst.IndentedBlock) else self._small
-        return [statement for child in node.body for statement in lower(child)]
-
-    def statement(self, node: Any) -> list[n.Stmt]:
-        line = self.next_line()
-        if isinstance(node, cst.SimpleStatementLine):
-            return [statement for small in node.body for statement in self._small(small)]
-        return [_at(line, self._compound(node, line))]
-
-    def _clause(self, node: Any) -> list[n.Stmt]:
-        if node is None:
-            return []
-        self.next_line()
-        return self.suite(node.body)
-
-    def _compound(self, node: Any, line: Line) -> n.Stmt:
-        if isinstance(node, cst.If):
-            test, body = self.expression(node.test), self.suite(node.body)
-            is_elif = isinstance(node.orelse, cst.If)
-            return n.If(test, body, self.statement(node.orelse) if is_elif else self._clause(node.orelse))
-        if isinstance(node, (cst.For, cst.While)):
-            before = len(self.assigned)
-            target = self.target(node.target) if isinstance(node, cst.For) else None
-            subject = self.expression(node.iter if isinstance(node, cst.For) else node.test)
-            body = self.suite(node.body)
-            assigned = frozenset(self.assigned[before:])
-            return n.Loop(target, subject, body, self._clause(node.orelse), assigned)
-        if isinstance(node, cst.With):
-            items = [
-                (self.expression(item.item), self.target(item.asname.name) if item.asname else None)
-                for item in node.items
-            ]
-            return n.With(items, self.suite(node.body))
-        if isinstance(node, (cst.Try, cst.TryStar)):
-            body = self.suite(node.body)
-            handlers = [self._clause(handler) for handler in node.handlers]
-            return n.Try(body + self._clause(node.orelse), handlers, self._clause(node.finalbody))
-        if isinstance(node, cst.Match):
-            return self._match(node)
-        block = line.block
-        for _ in range(block.stop - line.index - 1):
-            next(self.lines)
-        self.assigned.append(block.name)
-        return n.Define(block)
+    def _loop(self, target: n.Expr | None, subject: cst.CSTNode, body: cst.BaseSuite) -> n.Stmt:
+        return n.Loop(target, self.expression(subject), self._suite(body), [], frozenset())
 
     def _match(self, node: cst.Match) -> n.Stmt:
-        """A chain of `if` statements whose tests are unknown."""
-        subject = self.expression(node.subject)
-        first = last = n.If(self.stamp(n.Call(self.stamp(n.Unknown(), node), []), node), [], [])
-        assert isinstance(first.test, n.Call)
-        first.test.args.append(self.stamp(n.Arg(subject, None, ""), node))
-        for case in node.cases:
-            line = self.next_line()
-            branch = _at(line, n.If(self.stamp(n.Unknown(), case), self.suite(case.body), []))
-            last.orelse.append(branch)
-            last = branch
-        return first
+        """The head of a chain of `if` statements whose tests are unknown."""
+        subject = self.stamp(n.Arg(self.expression(node.subject), None, ""), node.subject)
+        return n.If(self.stamp(n.Call(self.stamp(n.Unknown(), node), [subject]), node), [], [])
 
     def _small(self, node: Any) -> list[n.Stmt]:
-        if isinstance(node, (cst.Import, cst.ImportFrom)):
+        kind = type(node).__name__
+        if kind in ("Import", "ImportFrom"):
             return [self.stamp(binding, node) for binding in self._imports(node)]
-        statement: n.Stmt
-        if isinstance(node, cst.Assign):
-            statement = n.Assign(
-                [self.target(item.target) for item in node.targets], self.expression(node.value)
-            )
-        elif isinstance(node, cst.Expr) and not isinstance(node.value, cst.SimpleString):
-            statement = n.Evaluate(self.expression(node.value))
-        elif isinstance(node, cst.Return):
-            statement = n.Return(self.optional(node.value))
-        elif isinstance(node, cst.AugAssign):
-            statement = n.AugAssign(
-                operator_name(node), self.target(node.target), self.expression(node.value)
-            )
-        elif isinstance(node, cst.AnnAssign) and node.value:
-            statement = n.Assign([self.target(node.target)], self.expression(node.value))
-        elif isinstance(node, cst.Raise):
-            statement = n.Jump("raise")
-        elif isinstance(node, (cst.Break, cst.Continue)):
-            statement = n.Jump("break" if isinstance(node, cst.Break) else "continue")
-        elif isinstance(node, cst.Del):
-            statement = n.Delete(self.target(node.target))
-        elif isinstance(node, (cst.Global, cst.Nonlocal)):
-            statement = n.Outer([item.name.value for item in node.names])
-        elif isinstance(node, cst.Assert):
-            statement = n.Evaluate(self.expression(node.test))
-        else:
-            return []
-        return [self.stamp(statement, node)]
+        statement = _SMALL[kind](self, node) if kind in _SMALL else None
+        return [self.stamp(statement, node)] if statement else []
+
+    def _evaluate(self, node: cst.Expr) -> n.Stmt | None:
+        value = self.expression(node.value)
+        return None if isinstance(value, n.Const) else n.Evaluate(value)
+
+    def _annotated(self, node: cst.AnnAssign) -> n.Stmt | None:
+        return n.Assign([self.target(node.target)], self.expression(node.value)) if node.value else None
 
     def _imports(self, node: cst.Import | cst.ImportFrom) -> list[n.Import]:
         if isinstance(node, cst.Import):
             imports = []
-            for alias in node.names:
-                package = alias.evaluated_name.partition(".")[0]
-                module = alias.evaluated_name if alias.asname else package
-                imports.append(n.Import(alias.evaluated_alias or package, module, 0, None))
+            for name, alias in map(self._alias, node.names):
+                package = name.partition(".")[0]
+                imports.append(n.Import(alias or package, name if alias else package, 0, None))
         else:
-            module = (n.dotted(self.expression(node.module)) or "") if node.module else ""
-            level = len(node.relative)
+            module, level = self._dotted(node.module), len(node.relative)
             if isinstance(node.names, cst.ImportStar):
                 return [n.Import("*", module, level, "*")]
             imports = [
-                n.Import(alias.evaluated_alias or alias.evaluated_name, module, level, alias.evaluated_name)
-                for alias in node.names
+                n.Import(alias or name, module, level, name) for name, alias in map(self._alias, node.names)
             ]
         self.assigned += [binding.name for binding in imports]
         return imports
 
+    def _alias(self, node: cst.ImportAlias) -> tuple[str, str]:
+        return self._dotted(node.name), self._dotted(node.asname.name if node.asname else None)
 
-def _at(line: Line, node: N) -> N:
-    node.line, node.ordinal = line, 0
-    return node
+    def _dotted(self, node: cst.CSTNode | None) -> str:
+        return (n.dotted(self.expression(node)) or "") if node else ""
+
+
+_L = LineLowering
+_HEADERS: dict[str, Callable[[LineLowering, Any], n.Stmt]] = {
+    "If": lambda s, e: n.If(s.expression(e.test), s._suite(e.body), []),
+    "For": lambda s, e: s._loop(s.target(e.target), e.iter, e.body),
+    "While": lambda s, e: s._loop(None, e.test, e.body),
+    "With": _L._with,
+    "Match": _L._match,
+    "MatchCase": lambda s, e: n.If(s.stamp(n.Unknown(), e), s._suite(e.body), []),
+    "FunctionDef": _L._function,
+    "ClassDef": lambda s, e: n.ClassHeader([s.expression(base.value) for base in e.bases]),
+}
+_SMALL: dict[str, Callable[[LineLowering, Any], n.Stmt | None]] = {
+    "Assign": lambda s, e: n.Assign([s.target(item.target) for item in e.targets], s.expression(e.value)),
+    "AugAssign": lambda s, e: n.AugAssign(operator_name(e), s.target(e.target), s.expression(e.value)),
+    "AnnAssign": _L._annotated,
+    "Expr": _L._evaluate,
+    "Assert": lambda s, e: n.Evaluate(s.expression(e.test)),
+    "Return": lambda s, e: n.Return(s.optional(e.value)),
+    "Raise": lambda s, e: n.Jump("raise"),
+    "Break": lambda s, e: n.Jump("break"),
+    "Continue": lambda s, e: n.Jump("continue"),
+    "Del": lambda s, e: n.Delete(s.target(e.target)),
+    **dict.fromkeys(
+        ("Global", "Nonlocal"), lambda s, e: n.Outer([s.spelling(each.name) for each in e.names])
+    ),
+}

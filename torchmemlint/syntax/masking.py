@@ -11,6 +11,8 @@ _BODY = {
     "'''": re.compile(r"[^'\\]*(?:(?:\\.|'(?!''))[^'\\]*)*'''", re.S),
     '"""': re.compile(r'[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*"""', re.S),
 }
+# Matches a string with no fields, under re.S. The longer quotes come first.
+STRING = "|".join(quote + _BODY[quote].pattern for quote in sorted(_BODY, key=len, reverse=True))
 _TEMPLATE_PREFIX = re.compile(r"(?<!\w)(?:[ft]r?|r[ft])\Z", re.I)
 _TEMPLATE_TOKEN = re.compile(r"""\\[^{}]|'''|\"\"\"|[][(){}'":#]""", re.S)
 

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 WORD = re.compile(r"[^\W\d]\w*")
 _DEFINITION = re.compile(r"(?:async[\s\\]+)?(def|class)[\s\\]+([^\s(\[:\\]+)")
 _CLAUSE = re.compile(r"(?:elif|else|except|finally)\b")
-# A docstring, a command-line option, or a message or assertion that calls nothing.
+# A docstring, a bare annotation, a command-line option, or a message or assertion that calls nothing.
 _INERT = re.compile(
-    r"""r?"\s*|\w+\.add_argument\([^;]*|assert\b[^(;]*"""
+    r"""r?"\s*|\(+\w+\)+\s*:[^=;]*|\w+\.add_argument\([^;]*|assert\b[^(;]*"""
     r"""|(?:print|\w*log(?:ger|ging)\.(?:debug|info|warning|error)|warnings\.warn)\([^(;]*"""
 )
 _RAISE = re.compile(r"raise\b[^;]*")
@@ -49,12 +49,24 @@ class Line:
         return self.source.text[self.start : self.end]
 
     @property
-    def essence(self) -> str:
-        """Its text, or a stand-in that is quicker to parse if nothing in it can matter to the analysis."""
-        code = self.source.code
-        if _INERT.fullmatch(code, self.start, self.end):
-            return "pass"
-        return "raise" if _RAISE.fullmatch(code, self.start, self.end) else self.text
+    def is_inert(self) -> bool:
+        """Nothing in it can matter to the analysis, so it need not be parsed."""
+        return bool(_INERT.fullmatch(self.source.code, self.start, self.end))
+
+    @property
+    def only_raises(self) -> bool:
+        return bool(_RAISE.fullmatch(self.source.code, self.start, self.end))
+
+    @property
+    def opens_block(self) -> bool:
+        return self.code.rstrip().endswith(":")
+
+    @property
+    def parent(self) -> Line | None:
+        """The header of the block that it is in."""
+        lines = self.source.lines
+        earlier = (lines[index] for index in reversed(range(self.index)))
+        return next((line for line in earlier if len(line.indent) < len(self.indent)), None)
 
     @property
     def block(self) -> Block:
@@ -198,8 +210,8 @@ class Block:
     @cached_property
     def statements(self) -> list[nodes.Stmt]:
         """The block, lowered. A class comes without its body, which `children` holds."""
-        if self.stop == self.first + 1 and self.header.essence == "pass":
+        if self.stop == self.first + 1 and self.header.is_inert:
             return []
-        from torchmemlint.syntax.parsing import lower_block
+        from torchmemlint.syntax.nesting import lower_block
 
         return lower_block(self)
