@@ -60,7 +60,7 @@ def allows(m: Machine, function: Value, arguments: Arguments) -> bool:
         return False
     is_accessor = _length(block) <= _ACCESSOR_LINES and "property" in block.decorator_code
     # An instance needs all of its constructors, or it would lack attributes.
-    if is_accessor or function.label == "__init__" or (not m.stack and function.scope.module is main):
+    if is_accessor or function.name == "__init__" or (not m.stack and function.scope.module is main):
         return True
     is_hot = not m.is_earlier and (
         is_in_step(m) or m.trains or any(value.source for value in arguments.all())

@@ -64,7 +64,7 @@ def _arguments(m: Machine, node: n.Call) -> Arguments:
 
 def _call_attribute(m: Machine, func: n.Attr, receiver: Value, arguments: Arguments) -> Value:
     name, holder = func.name, objects.resolved(m, receiver)
-    if holder.label == "super" and holder.kind is Kind.OBJECT:
+    if holder.type_name == "super" and holder.kind is Kind.OBJECT:
         return _call_inherited(m, holder, name, arguments)
     if holder.op is Op.JOIN and holder.kind in (Kind.OBJECT, Kind.MODULE):
         options = [
@@ -143,7 +143,7 @@ def _is_conventional(m: Machine, callee: Value, name: str) -> bool:
     if MODEL_NAME.fullmatch(name):
         module.kind = Kind.MODULE
     elif LOSS_NAME.fullmatch(name):
-        module.kind, module.has_weights, module.label = Kind.MODULE, False, "unknown Loss"
+        module.kind, module.has_weights, module.type_name = Kind.MODULE, False, "unknown Loss"
     else:
         return False
     module.assumed = f"`{name}` is taken for a module, going by its name"
@@ -156,11 +156,15 @@ def call(m: Machine, callee: Value, arguments: Arguments, name: str = "") -> Val
         _is_conventional(m, callee, name)
     if target.kind is Kind.MODULE:
         is_unresolved = target.cls is None and target.has_weights is None and target.op is not Op.JOIN
-        if is_unresolved and not target.label.startswith("nn.") and (measure := MEASURE_NAME.search(name)):
+        if (
+            is_unresolved
+            and not target.type_name.startswith("nn.")
+            and (measure := MEASURE_NAME.search(name))
+        ):
             if not measure[1]:
                 return unseen_call(m, name, arguments)
-            target.has_weights, target.label = False, "unknown Loss"
-        is_loss = target.label == "unknown Loss"
+            target.has_weights, target.type_name = False, "unknown Loss"
+        is_loss = target.type_name == "unknown Loss"
         if not (is_loss and any(value.identity.kind is Kind.MODULE for value in arguments.all())):
             return modules.call_module(m, callee, arguments)
     elif target.op is Op.JOIN:
@@ -177,7 +181,7 @@ def call(m: Machine, callee: Value, arguments: Arguments, name: str = "") -> Val
         return wrap_in_mode(m, arguments.positional[0], target.grad)
     elif target.cls and (method := classes.find_method(m, target.cls, "__call__")):
         return functions.follow(m, classes.bind(method, target), arguments)
-    return unseen_call(m, name or target.label, arguments)
+    return unseen_call(m, name or target.name, arguments)
 
 
 def _call_function(m: Machine, function: Value, arguments: Arguments) -> Value:

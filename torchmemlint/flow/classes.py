@@ -29,7 +29,7 @@ def lineage(m: Machine, cls: Value) -> list[Value]:
 
 
 def library_bases(m: Machine, cls: Value) -> list[str]:
-    return [base.label for base in lineage(m, cls) if base.kind is Kind.LIBRARY]
+    return [base.path for base in lineage(m, cls) if base.kind is Kind.LIBRARY]
 
 
 def is_module_class(m: Machine, cls: Value) -> bool:
@@ -55,7 +55,7 @@ def find_method(m: Machine, cls: Value, name: str, after: Value | None = None) -
 def method_of(m: Machine, cls: Value, name: str) -> Value:
     method = Value(Kind.FUNCTION, Op.INPUT, m.here())
     method.block = cls.block.methods[name] if cls.block else None
-    method.scope, method.cls, method.label = cls.scope, cls, name
+    method.scope, method.cls, method.name = cls.scope, cls, name
     return method
 
 

@@ -112,7 +112,7 @@ def settle_type_test(m: Machine, test: n.Call) -> bool | None:
         return None
     if kind is Kind.TENSOR and "Tensor" in wanted:
         return True
-    if kind is not Kind.TENSOR and value.identity.label in wanted:
+    if kind is not Kind.TENSOR and value.identity.type_name in wanted:
         return True
     others = [
         _TYPES.get(each, Kind.PLAIN if each in _PLAIN_TYPES else Kind.TENSOR if each == "Tensor" else kind)

@@ -50,13 +50,13 @@ def element_of(m: Machine, iterable: Value) -> Value:
     return m.constant() if iterable.identity.kind is Kind.DICT else containers.item(m, iterable)
 
 
-def copy_of(m: Machine, value: Value, label: str = "") -> Value:
+def copy_of(m: Machine, value: Value, type_name: str = "") -> Value:
     original = value.identity
     if original.op is Op.JOIN:
         return value
     keys = list(original.items or {})
     entries = [(key, containers.item(m, value, key)) for key in keys]
-    copy = containers.new_container(m, original.kind, entries, label or original.label)
+    copy = containers.new_container(m, original.kind, entries, type_name or original.type_name)
     if original.rest:
         containers.add(m, copy, containers.alias(m, original.rest, original))
     copy.is_exact, copy.over, copy.length = original.is_exact, original.over, original.length

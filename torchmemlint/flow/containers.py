@@ -14,13 +14,13 @@ _MAX_MEMBERS = 48
 _MAX_DEPTH = 4
 
 
-def new_list(m: Machine, members: Sequence[Value], label: str = "list") -> Value:
-    return new_container(m, Kind.LIST, enumerate(members), label)
+def new_list(m: Machine, members: Sequence[Value], type_name: str = "list") -> Value:
+    return new_container(m, Kind.LIST, enumerate(members), type_name)
 
 
-def new_container(m: Machine, kind: Kind, entries: Iterable[tuple[object, Value]], label: str) -> Value:
+def new_container(m: Machine, kind: Kind, entries: Iterable[tuple[object, Value]], type_name: str) -> Value:
     container = m.make(kind)
-    container.label, container.items, container.is_exact = label, {}, True
+    container.type_name, container.items, container.is_exact = type_name, {}, True
     for key, value in entries:
         if key is UNSET or len(container.items) >= _MAX_MEMBERS:
             add(m, container, value)
@@ -92,7 +92,7 @@ def exact_members(m: Machine, value: Value) -> list[Value] | None:
     container = value.identity
     if container.kind is not Kind.LIST or not container.is_exact or container.items is None:
         return None
-    if value.op is Op.CARRY and container.label != "tuple":
+    if value.op is Op.CARRY and container.type_name != "tuple":
         return None
     return [item(m, value, key) for key in container.items]
 
@@ -122,7 +122,7 @@ def _captured(function: Value) -> list[Value]:
 
 
 def _is_record(value: Value) -> bool:
-    return value.kind is Kind.OBJECT and value.label == "record"
+    return value.kind is Kind.OBJECT and value.type_name == "record"
 
 
 def _contents(m: Machine, holder: Value) -> list[Value]:
@@ -144,7 +144,7 @@ def item(m: Machine, value: Value, key: object = UNSET) -> Value:
     if (
         value is not container
         and value.touches
-        and container.label == "tuple"
+        and container.type_name == "tuple"
         and found.kind is not Kind.PLAIN
     ):
         # The tuple may be the one that the previous step left.
@@ -165,7 +165,7 @@ def alias(m: Machine, value: Value, *through: Value) -> Value:
     """`value`, reached through a container, so that needing the one is needing the other."""
     result = m.make(value.kind, Op.VIEW, [value, *through])
     result.is_taken = True
-    result.identity, result.label = value.identity, value.label
+    result.stand_for(value)
     result.place, result.is_wide, result.shape = value.place, value.is_wide, value.shape
     return result
 
@@ -199,7 +199,7 @@ def _stored_item(m: Machine, container: Value, key: object) -> Value:
         may_change = (
             m.context.loop is not None
             and container.born < m.context.loop.start
-            and container.label != "tuple"
+            and container.type_name != "tuple"
         )
         return m.make(Kind.UNKNOWN if may_change else Kind.PLAIN, Op.VIEW, [container])
     found = alias(m, found, container)
@@ -232,7 +232,7 @@ def _new_member(m: Machine, value: Value, key: object) -> Value:
     is_output = value.op in (Op.FORWARD, Op.CARRY) or (value.source is not None and key in LIVE_OUTPUTS)
     member = m.make(Kind.UNKNOWN, Op.VIEW if is_main and is_output else Op.MEMBER, [value])
     member.born = value.born
-    member.label = key if isinstance(key, str) else ""
+    member.name = key if isinstance(key, str) else ""
     member.is_wide = value.is_wide and key != "loss" and (is_main or key is UNSET)
     member.place, member.loaded_in = value.place, value.loaded_in
     member.counts = value.counts if value.op is Op.ITEM else 0
@@ -242,9 +242,9 @@ def _new_member(m: Machine, value: Value, key: object) -> Value:
 def fresh(m: Machine, element: Value, loop: Loop | None = None, depth: int = 0) -> Value:
     """One step's own copy of what an iterable holds. With a `loop`, it comes straight from its loader."""
     original = element.identity
-    if original.label == "tuple" and original.is_exact and original.items and depth < _MAX_DEPTH:
+    if original.type_name == "tuple" and original.is_exact and original.items and depth < _MAX_DEPTH:
         entries = [(key, fresh(m, item(m, element, key), loop, depth + 1)) for key in list(original.items)]
-        copy = new_container(m, original.kind, entries, original.label)
+        copy = new_container(m, original.kind, entries, original.type_name)
         copy.field_order = original.field_order
         for _, member in entries:
             tie(member, element)
@@ -253,6 +253,7 @@ def fresh(m: Machine, element: Value, loop: Loop | None = None, depth: int = 0) 
         return element
     value = m.make(element.kind, Op.ITEM, [element])
     value.place, value.shape, value.is_wide = element.place, element.shape, element.is_wide
-    value.is_leaf, value.owner, value.label = original.is_leaf, original.owner, original.label
+    value.is_leaf, value.owner = original.is_leaf, original.owner
+    value.name, value.type_name = original.name, original.type_name
     value.loaded_in = loop or element.loaded_in
     return value

@@ -77,7 +77,7 @@ def _join_lists(m: Machine, op: str, left: Value, right: Value) -> Value:
     exact = [containers.exact_members(m, side) for side in sides]
     if op == "Add" and None not in exact:
         return containers.new_list(
-            m, [each for members in exact for each in members or []], left.identity.label
+            m, [each for members in exact for each in members or []], left.identity.type_name
         )
     result = containers.list_of(m, None)
     for side in sides:
@@ -134,7 +134,7 @@ def _index(m: Machine, node: n.Index) -> Value:
     is_tensor_key = is_slice or isinstance(node.index, n.Sequence) or key.identity.kind is Kind.TENSOR
     is_sliceable = holder.kind is Kind.UNKNOWN and is_tensor_key and not holder.rest
     if holder.kind in (Kind.TENSOR, Kind.PLAIN) or is_sliceable:
-        is_copy = key.identity.kind is Kind.TENSOR or key.identity.label == "list"
+        is_copy = key.identity.kind is Kind.TENSOR or key.identity.type_name == "list"
         result = tensors.compute(m, Op.COMPUTE, [value]) if is_copy else tensors.share(m, Op.SLICE, value)
         if holder.kind is Kind.PLAIN:
             result.kind, result.parents, result.link = Kind.PLAIN, (value,), Link.DATA
@@ -163,7 +163,7 @@ def _slice_list(m: Machine, value: Value, index: n.Slice) -> Value:
         and all(bound is None or type(bound) is int for bound in bounds)
         and bounds[2] != 0
     ):
-        return containers.new_list(m, members[slice(*bounds)], value.identity.label)
+        return containers.new_list(m, members[slice(*bounds)], value.identity.type_name)
     return containers.list_of(m, containers.item(m, value), value)
 
 
@@ -287,7 +287,7 @@ def _comprehension(m: Machine, node: n.Comprehension) -> Value:
 
 def _lambda(m: Machine, node: n.Lambda) -> Value:
     function = m.make(Kind.FUNCTION)
-    function.function, function.scope, function.label = node.function, m.frame, "lambda"
+    function.function, function.scope, function.name = node.function, m.frame, "lambda"
     return function
 
 

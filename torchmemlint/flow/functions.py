@@ -66,7 +66,7 @@ def follow(
 def _unfollowed(m: Machine, function: Value, arguments: Arguments) -> Value:
     """Its text still shows whether it may freeze a model or backpropagate."""
     words = function.block.words if function.block else frozenset()
-    result = unseen_call(m, function.label, arguments)
+    result = unseen_call(m, function.name, arguments)
     if words & {"requires_grad", "requires_grad_"}:
         for value in [result, *arguments.all()]:
             value.identity.is_partly_frozen = True
@@ -82,7 +82,7 @@ def _watch_cache(m: Machine, code: n.Function, scope: Frame) -> None:
     for decorator in code.decorators:
         with m.earlier(scope):
             named = m.evaluate(decorator.func if isinstance(decorator, n.Call) else decorator)
-        if named.label in ("functools.lru_cache", "functools.cache"):
+        if named.path in ("functools.lru_cache", "functools.cache"):
             m.node = decorator
             m.watch("cache", named, Arguments(keywords=keys))
 
@@ -124,12 +124,12 @@ def _apply_annotation(m: Machine, value: Value, annotation: n.Expr, scope: Frame
         return
     with m.earlier(scope):
         declared = m.evaluate(annotation)
-    name = declared.label.rpartition(".")[2]
+    name = declared.path.rpartition(".")[2]
     if declared.kind is Kind.CLASS and not value.parents:
         value.declared = declared
-    elif declared.label.startswith("builtins.") and name in ("int", "bool", "str") and not value.source:
+    elif declared.path.startswith("builtins.") and name in ("int", "bool", "str") and not value.source:
         value.kind = Kind.PLAIN
-    elif declared.label.startswith("torch."):
+    elif declared.path.startswith("torch."):
         kinds = {"Module": Kind.MODULE, "DataLoader": Kind.LOADER, "Optimizer": Kind.OPTIMIZER}
         value.kind = kinds.get(name, Kind.TENSOR if name.endswith("Tensor") else Kind.UNKNOWN)
         value.place = "device" if name == "device" else value.place

@@ -25,7 +25,7 @@ def grad_set_by(manager: Value) -> GradMode:
 def _grad_set_by_one(manager: Value) -> GradMode:
     if manager.kind is Kind.GRAD_SWITCH:
         return manager.grad
-    name = (manager.label or manager.called).rpartition(".")[2]
+    name = (manager.path or manager.name or manager.called).rpartition(".")[2]
     if manager.kind is Kind.LIBRARY and name in ("no_grad", "inference_mode", "enable_grad"):
         return name == "enable_grad"
     block = manager.block or (manager.cls.block if manager.cls else None)
@@ -38,7 +38,7 @@ def decorated_grad(m: Machine, code: n.Function, scope: Frame) -> GradMode:
     for decorator in code.decorators:
         with m.earlier(scope):
             named = m.evaluate(decorator.func if isinstance(decorator, n.Call) else decorator)
-            is_torch_call = isinstance(decorator, n.Call) and named.label.startswith("torch.")
+            is_torch_call = isinstance(decorator, n.Call) and named.path.startswith("torch.")
             grad = grad_set_by(m.evaluate(decorator) if is_torch_call else named)
         if grad is not UNSET:
             return grad

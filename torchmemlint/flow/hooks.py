@@ -14,7 +14,7 @@ from torchmemlint.flow.values import Value, alternatives, owners
 def register_hook(m: Machine, method: str, module: Value, arguments: Arguments) -> Value:
     """The hook will run whenever the module, or one that holds it, is called."""
     handle = m.make(Kind.OBJECT)
-    handle.label = "handle"
+    handle.type_name = "handle"
     if hook := arguments.get(0, "hook"):
         for holder in {holder: None for option in alternatives(module) for holder in owners(option)}:
             holder.hooks += ((method, hook),)

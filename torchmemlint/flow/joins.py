@@ -39,9 +39,8 @@ def either(m: Machine, options: Sequence[Value], guard: object = None) -> Value:
         first.initialises |= guard[1].carries
     value.is_volatile, value.is_taken = first.is_volatile, any(option.is_taken for option in distinct)
     value.is_wide = all(option.is_wide for option in real)
-    value.label = (
-        next((option.label for option in real if option.label), "") if value.kind in DATA_KINDS else ""
-    )
+    if value.kind in DATA_KINDS and (named := next((option for option in real if option.title), None)):
+        value.name, value.type_name = named.name, named.type_name
     value.over = next((option.over for option in real if option.over != "anything"), "anything")
     if isinstance(guard, tuple) and guard[0] == "is None" and guard[1] is first and len(distinct) == 2:
         # On the first path it is None, which holds no graph.

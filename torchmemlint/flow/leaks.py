@@ -142,7 +142,7 @@ class LeakFinder:
         name = _name_of(store)
         if self._roles[loop] is Role.FORWARD:
             # A plain sum is there to be collected and cleared from outside; a window may hold raw inputs.
-            is_buffer = any(entry.label == "buffer" for entry in carry.parents)
+            is_buffer = any(entry.type_name == "buffer" for entry in carry.parents)
             return not (recipe.is_recurrent or ((recipe.decays or is_buffer) and not recipe.joins))
         if recipe.is_recurrent and loop.hook is None:
             return self._need.is_reset_elsewhere(name, store.site)

@@ -46,7 +46,7 @@ def iterate(
     members = containers.exact_members(m, iterable)
     if whole.kind is Kind.DICT and whole.is_exact:
         members = [m.constant(key) for key in whole.items or {}]
-    is_settled = m.context.loop is None or whole.born > m.context.loop.start or whole.label == "tuple"
+    is_settled = m.context.loop is None or whole.born > m.context.loop.start or whole.type_name == "tuple"
     if (
         members
         and m.unrolled * len(members) <= _MAX_UNROLLED
@@ -91,8 +91,8 @@ def _classify(m: Machine, loop: Loop, iterable: Value, subject: n.Expr | None) -
         for inner in option.zipped if option.kind is Kind.LIST else ():
             _classify(m, loop, inner, next((e for e, v in _arguments(m, subject) if v is inner), None))
             loop.count = loop.count or inner.identity.length
-        loop.draws_batches |= option.called == "strides"
-        loop.runs_along_tensor |= option.called == "dimension"
+        loop.draws_batches |= option.walks == "strides"
+        loop.runs_along_tensor |= option.walks == "dimension"
         if option.over == "batches" or _is_named_loader(option, subject):
             loop.over = "batches"
             loop.loader = option if option.kind is Kind.LOADER else loop.loader
@@ -108,7 +108,7 @@ def _arguments(m: Machine, subject: n.Expr | None) -> list[tuple[n.Expr, Value |
 def _is_named_loader(value: Value, subject: n.Expr | None) -> bool:
     if value.kind not in (Kind.UNKNOWN, Kind.OBJECT):
         return False
-    spelled = [value.label, value.called, n.last_name(subject) if subject else ""]
+    spelled = [value.name, value.called, n.last_name(subject) if subject else ""]
     # A progress bar or logger around a loader runs over the same batches.
     wraps_loader = value.op is Op.CALL and any(
         parent.identity.over == "batches" for parent in value.parents[:1]
@@ -130,9 +130,9 @@ def _item(m: Machine, iterable: Value, loop: Loop) -> Value:
     if whole.zipped and whole.kind is Kind.LIST:
         row = [_item(m, inner, loop) for inner in whole.zipped]
         return containers.new_list(
-            m, [_counter(m, loop), *row] if whole.label == "enumerate" else row, "tuple"
+            m, [_counter(m, loop), *row] if whole.type_name == "enumerate" else row, "tuple"
         )
-    if whole.kind is Kind.LIST and whole.label == "range":
+    if whole.kind is Kind.LIST and whole.type_name == "range":
         return _counter(m, loop)
     if whole.kind is Kind.LOADER:
         batch = m.make(Kind.UNKNOWN, Op.ITEM)

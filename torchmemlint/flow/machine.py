@@ -168,16 +168,16 @@ class Machine(ABC):
         value.const = const
         return value
 
-    def unknown(self, label: str = "", born: int | None = None) -> Value:
+    def unknown(self, name: str = "", born: int | None = None) -> Value:
         value = self.make(Kind.UNKNOWN)
-        value.label = label
+        value.name = name
         if born is not None:
             value.born = born
         return value
 
     def library(self, name: str) -> Value:
         value = Value(Kind.LIBRARY, Op.INPUT, self.here())
-        value.label = name
+        value.path = name
         return value
 
     def escape(self, value: Value, how: Literal["call", "return", "outlives"]) -> None:
@@ -228,7 +228,7 @@ class Machine(ABC):
         carry.touches |= carry.bit
         if entry and entry.identity.kind is not Kind.PLAIN:
             carry.is_taken = entry.is_taken
-            carry.kind, carry.identity, carry.label = entry.kind, entry.identity, entry.label
+            carry.stand_for(entry)
         if entry and (type(entry.const) is int or entry.counts or entry.op is Op.INPUT):
             carry.counts = loop.start if entry.kind in (Kind.PLAIN, Kind.UNKNOWN) else 0
         return carry
@@ -242,12 +242,14 @@ class Machine(ABC):
             return False
         if cell.owner.items and cell.owner.items.get(cell.name) is cell:
             return (
-                cell.owner.label != "tuple" and kind in DATA_KINDS and not (cell.value and cell.value.is_leaf)
+                cell.owner.type_name != "tuple"
+                and kind in DATA_KINDS
+                and not (cell.value and cell.value.is_leaf)
             )
         if kind is Kind.TENSOR:
             return not (cell.value and cell.value.is_leaf)
         modules = (self.frame.module, self.project.main)
-        is_buffer = cell.value is not None and cell.value.label == "buffer"
+        is_buffer = cell.value is not None and cell.value.type_name == "buffer"
         return is_buffer or any(cell.name in module.attribute_writers for module in modules)
 
 

@@ -47,7 +47,7 @@ def call_method(m: Machine, node: n.Attr, receiver: Value, arguments: Arguments)
         return _module_method(m, node, receiver, arguments)
     if holder.kind is Kind.PLAIN:
         return _plain_method(m, receiver, arguments)
-    if holder.label == "distribution" and name in tensor_ops.DISTRIBUTION_METHODS:
+    if holder.type_name == "distribution" and name in tensor_ops.DISTRIBUTION_METHODS:
         operands = [receiver, *arguments.all()]
         keeps_graph = tensor_ops.DISTRIBUTION_METHODS[name]
         return (
@@ -94,7 +94,7 @@ def _framework_method(m: Machine, name: str, receiver: Value, arguments: Argumen
     if name in frameworks.SCALING_METHODS and (name != "scale" or len(arguments.all()) == 1):
         return tensors.compute(m, Op.SCALE, [first])
     if name in frameworks.GATHERING_METHODS or (
-        name in ("gather", "reduce") and receiver.label == "accelerator"
+        name in ("gather", "reduce") and receiver.name == "accelerator"
     ):
         # They keep the graph in one process, and may not in several.
         return m.make(Kind.UNKNOWN, Op.CALL, [containers.bundle(m, first)], Link.OPAQUE)
@@ -138,7 +138,7 @@ def _module_method(m: Machine, node: n.Attr, receiver: Value, arguments: Argumen
     ):
         value = arguments.positional[1]
         if name == "register_buffer" and (value.is_none or value.kind is Kind.TENSOR) and not value.source:
-            value.label = "buffer"
+            value.type_name = "buffer"
         if isinstance(first.const, str):
             stores.set_attribute(m, node, module, first.const, value)
         else:
@@ -147,7 +147,7 @@ def _module_method(m: Machine, node: n.Attr, receiver: Value, arguments: Argumen
     if name in ("append", "extend") and first:
         stores.append(m, node.value, module, first if name == "append" else containers.item(m, first))
         return receiver
-    if name in ("items", "values") and module.label == "nn.ModuleDict":
+    if name in ("items", "values") and module.type_name == "nn.ModuleDict":
         return container_methods.dict_view(m, name, receiver)
     if name == "apply":
         words = first.block.words if first and first.block else {"requires_grad"}
@@ -160,7 +160,7 @@ def _listing(m: Machine, name: str, module: Value) -> Value:
     element = modules.new_module(m) if name in _MODULE_LISTINGS else m.make(Kind.TENSOR)
     element.owner, element.born = module, module.born
     if name.endswith("parameters"):
-        element.is_leaf, element.label = True, "parameters"
+        element.is_leaf, element.type_name = True, "parameters"
     if name.startswith("named_"):
         element = containers.new_list(m, [m.constant(), element], "tuple")
     listing = containers.list_of(m, element)

@@ -16,9 +16,9 @@ _MAX_FORWARDS = 3
 _MAX_FOREIGN_FORWARDS = 2
 
 
-def new_module(m: Machine, label: str = "", has_weights: bool | None = None) -> Value:
+def new_module(m: Machine, type_name: str = "", has_weights: bool | None = None) -> Value:
     module = m.make(Kind.MODULE)
-    module.label, module.has_weights = label, has_weights
+    module.type_name, module.has_weights = type_name, has_weights
     return module
 
 
@@ -52,8 +52,8 @@ def _build_container(m: Machine, name: str, arguments: Arguments) -> Value:
 
 def adopt(holder: Value, value: Value, name: str = "") -> None:
     """`value` becomes a part of the module or object `holder`. If it is unknown, it goes by that `name`."""
-    if value.kind is Kind.UNKNOWN and not value.label:
-        value.label = name
+    if value.kind is Kind.UNKNOWN and not value.name:
+        value.name = name
     for part in alternatives(value):
         if part.kind in (Kind.MODULE, Kind.UNKNOWN) or part.is_leaf:
             if part.owner is None and part is not holder and holder.kind is Kind.MODULE:
@@ -90,14 +90,14 @@ def parts_of(module: Value, limit: int = 400) -> list[Value]:
 def may_have_weights(module: Value) -> bool:
     if module.has_weights is not None:
         return module.has_weights
-    if module.cls is None and not module.label.startswith("nn."):
+    if module.cls is None and not module.type_name.startswith("nn."):
         return True
     parts = parts_of(module)[1:]
     return (module.cls is not None and module.fields is None) or any(
         part.is_leaf
         or part.has_weights
         or part.op is Op.CALL
-        or (part.kind is Kind.MODULE and (not part.label or (part.cls and not part.fields)))
+        or (part.kind is Kind.MODULE and (not part.title or (part.cls and not part.fields)))
         for part in parts
     )
 
@@ -168,18 +168,18 @@ def _is_trainable(m: Machine, module: Value) -> bool:
     options = alternatives(module)
     if is_frozen(module) or any(option.is_partly_frozen for option in options):
         return False
-    if m.froze_something and not module.label.startswith("nn."):
+    if m.froze_something and not module.type_name.startswith("nn."):
         return False
     return all(may_have_weights(option) for option in options if not option.is_none)
 
 
 def _output(m: Machine, module: Value, arguments: Arguments, forward: Value | None) -> Value:
     """The output of a module that is not followed into."""
-    is_loss = module.has_weights is False and module.label.endswith("Loss")
-    is_layer = module.label.startswith("nn.") and (module.items is None or is_plain_stack(module))
+    is_loss = module.has_weights is False and module.type_name.endswith("Loss")
+    is_layer = module.type_name.startswith("nn.") and (module.items is None or is_plain_stack(module))
     result = tensors.compute(m, Op.LOSS if is_loss else Op.FORWARD, arguments.all(), Kind.TENSOR)
     result.kind = Kind.TENSOR if is_layer else Kind.UNKNOWN
-    result.called = module.label
+    result.called = module.title
     if is_loss and not is_layer:
         result.assumed = module.assumed
     if forward and forward.block and forward.block.words & {*GRAD_SWITCHES, "detach"}:
@@ -195,7 +195,7 @@ def _output(m: Machine, module: Value, arguments: Arguments, forward: Value | No
         result.is_wide |= may_have_weights(module)
         result.place = result.place or module.place if module.place == "device" else result.place
         shape = arguments.positional[0].shape if arguments.positional else None
-        if shape and module.label == "nn.Linear":
+        if shape and module.type_name == "nn.Linear":
             result.shape = (*shape[:-1], None)
     return result
 
@@ -203,7 +203,7 @@ def _output(m: Machine, module: Value, arguments: Arguments, forward: Value | No
 def is_plain_stack(module: Value) -> bool:
     """Made only of torch's own layers, each of which returns one tensor."""
     return all(
-        part.label.startswith("nn.") and part.label[3:] not in layers.RETURN_TUPLES
+        part.type_name.startswith("nn.") and part.type_name[3:] not in layers.RETURN_TUPLES
         for part in parts_of(module)
         if part.kind is not Kind.TENSOR
     )

@@ -135,7 +135,7 @@ def _is_exported(library: str, name: str) -> bool:
 
 def define(m: Machine, block: Block) -> Value:
     value = Value(Kind.FUNCTION if block.kind == "def" else Kind.CLASS, Op.INPUT, m.here())
-    value.block, value.scope, value.label = block, m.frame, block.name
+    value.block, value.scope, value.name = block, m.frame, block.name
     return value
 
 
@@ -165,7 +165,7 @@ def member_of(m: Machine, whole: Value, name: str) -> Value:
             return found
         is_package = os.path.basename(module.path) == "__init__.py"
         return within_package(m, whole.scope, name) if is_package else m.unknown(name)
-    dotted = f"{whole.label}.{name}"
+    dotted = f"{whole.path}.{name}"
     if dotted.startswith("torch."):
         return m.library(_SYNONYMS.sub(lambda match: ".".join(match[0].split(".")[:2]), dotted))
     # A folder with no __init__.py looks like a library until one of its files is named.

@@ -24,7 +24,7 @@ def instantiate(m: Machine, cls: Value, arguments: Arguments, instance: Value | 
         return named_tuple(m, tuple(classes.field_names(cls)), arguments)
     instance = instance or m.make(Kind.OBJECT)
     instance.kind = Kind.MODULE if classes.is_module_class(m, cls) else Kind.OBJECT
-    instance.cls, instance.label, instance.declared = cls, cls.label, None
+    instance.cls, instance.name, instance.declared = cls, cls.name, None
     if any(base.rpartition(".")[2] in (*layers.WEIGHTED, "Sequential") for base in bases):
         instance.has_weights = True
     if any(base.endswith(".DataLoader") for base in bases):
@@ -64,7 +64,7 @@ def record(m: Machine, order: Sequence[str], arguments: Arguments, instance: Val
     for name, value in [*zip(order, arguments.positional, strict=False), *arguments.keywords.items()]:
         m.write(field(instance, name), value)
         containers.tie(instance, value)
-        instance.label = "record" if instance.kind is Kind.OBJECT else instance.label
+        instance.type_name = "record" if instance.kind is Kind.OBJECT else instance.type_name
     return instance
 
 
@@ -110,7 +110,7 @@ def _attribute(m: Machine, value: Value, name: str) -> Value:
     if name == "__dict__":
         return m.make(Kind.UNKNOWN, Op.CALL, [value], Link.OPAQUE)
     if holder.kind is Kind.UNKNOWN and holder.scope:
-        return names.within_package(m, holder.scope, f"{holder.label}.{name}")
+        return names.within_package(m, holder.scope, f"{holder.name}.{name}")
     if not (holder.cls and classes.find_method(m, holder.cls, name)):
         modules.finish_building(m, holder)
     if holder.fields and name in holder.fields and (found := m.read(holder.fields[name])):
@@ -166,7 +166,7 @@ def _tensor_attribute(m: Machine, value: Value, name: str) -> Value | None:
     )
     if effect is Effect.EXTRACTS and (is_evident or name != "device"):
         extracted = tensors.cut(m, [value], Kind.PLAIN)
-        extracted.label = extracted.called = name
+        extracted.name = extracted.called = name
         return extracted
     if effect is Effect.DETACHES and (is_evident or value.op is not Op.INPUT):
         return tensors.share(m, Op.DETACH, value)
@@ -217,8 +217,8 @@ def _assigned_elsewhere(m: Machine, instance: Value, cls: Value, name: str) -> V
                 # Other statements may have added to it, or frozen it.
                 value.identity.is_exact = False
                 value.identity.is_partly_frozen |= "requires_grad" in method_block.code
-                if value.label[3:] in layers.CONTAINERS and not value.items:
-                    value.label = ""
+                if value.type_name[3:] in layers.CONTAINERS and not value.items:
+                    value.type_name = ""
                 return value
     return None
 

@@ -39,7 +39,7 @@ def freeze(m: Machine, value: Value, frozen: bool = True) -> None:
         if is_parameter and target.owner is None:
             m.froze_something |= frozen and not target.is_leaf and target.kind is not Kind.TENSOR
         # A parameter from `parameters()` stands for all of its module's.
-        subject = target.owner if target.owner and target.label == "parameters" else target
+        subject = target.owner if target.owner and target.type_name == "parameters" else target
         subject.frozen_at = m.clock if frozen else 0
         for holder in owners(subject)[1:]:
             holder.is_partly_frozen |= frozen

@@ -27,16 +27,16 @@ def plain_result(m: Machine, arguments: Arguments, name: str = "") -> Value:
 
 def _range(m: Machine, arguments: Arguments) -> Value:
     counter = containers.list_of(m, m.constant())
-    counter.label = "range"
+    counter.type_name = "range"
     bounds = [value.const for value in arguments.positional if type(value.const) is int]
     if 0 < len(bounds) == len(arguments.all()) <= 3 and bounds[2:] != [0] and max(map(abs, bounds)) < 2**31:
         counter.length = len(range(*bounds))
     stride = arguments.get(2)
     if stride and stride.const not in (1, -1, 2):
-        counter.called = "strides"
+        counter.walks = "strides"
     for bound in arguments.positional:
-        if bound.dimension not in (None, 0) and not counter.called:
-            counter.called = "dimension"
+        if bound.dimension not in (None, 0) and not counter.walks:
+            counter.walks = "dimension"
         if bound.called == "len" and bound.over != "anything":
             counter.over = bound.over
     return counter
@@ -63,7 +63,7 @@ def _zipped(m: Machine, iterables: list[Value], counted: bool) -> Value:
             ],
         )
     zipped = containers.list_of(m, None)
-    zipped.label, zipped.zipped = "enumerate" if counted else "zip", tuple(iterables)
+    zipped.type_name, zipped.zipped = "enumerate" if counted else "zip", tuple(iterables)
     row = [container_methods.element_of(m, iterable) for iterable in iterables]
     containers.add(m, zipped, containers.new_list(m, [m.constant(), *row] if counted else row, "tuple"))
     return zipped
@@ -84,16 +84,16 @@ def _same(m: Machine, arguments: Arguments) -> Value | None:
     return arguments.get(0, "iterable")
 
 
-def _collect(label: str) -> Handler:
+def _collect(type_name: str) -> Handler:
     def collect(m: Machine, arguments: Arguments) -> Value:
         given = arguments.get(0, "iterable")
         if given is None:
-            result = containers.new_list(m, [], label)
+            result = containers.new_list(m, [], type_name)
         elif given.identity.kind is Kind.LIST and not given.identity.zipped:
-            result = container_methods.copy_of(m, given, label)
+            result = container_methods.copy_of(m, given, type_name)
         else:
             result = containers.list_of(m, container_methods.element_of(m, given), given)
-        if label == "deque" and (limit := arguments.get(1, "maxlen")) and type(limit.const) is int:
+        if type_name == "deque" and (limit := arguments.get(1, "maxlen")) and type(limit.const) is int:
             result.capacity = limit.const
         result.owner = given.identity.owner if given else None
         return result
@@ -223,7 +223,7 @@ def _named_tuple_class(m: Machine, arguments: Arguments) -> Value | None:
 
 def _super(m: Machine, arguments: Arguments) -> Value:
     proxy = m.make(Kind.OBJECT)
-    proxy.label, proxy.wrapped, proxy.declared = "super", m.frame.receiver, m.frame.owner_class
+    proxy.type_name, proxy.wrapped, proxy.declared = "super", m.frame.receiver, m.frame.owner_class
     return proxy
 
 

@@ -89,12 +89,12 @@ def set_attribute(m: Machine, target: n.Expr, value_of_holder: Value, name: str,
     elif name in ("data", "grad") and holder.kind in (Kind.TENSOR, Kind.UNKNOWN):
         m.watch("mutate", holder, Arguments())
     elif holder.kind is not Kind.PLAIN:
-        if holder.label == "ctx":
+        if holder.name == "ctx":
             m.watch("ctx", value, Arguments(), holder)
         if holder.kind is Kind.MODULE and name in ("weight", "bias"):
             m.watch("mutate", holder, Arguments())
         modules.adopt(holder, value, name)
-        if holder.label == "record":
+        if holder.type_name == "record":
             containers.tie(holder, value)
         store(m, target, objects.field(holder, name), value)
 

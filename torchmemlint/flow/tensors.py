@@ -120,7 +120,7 @@ def convert(m: Machine, name: str, value: Value, arguments: Arguments) -> Value:
     """`.to()`, `.cuda()`, `.cpu()` and casts, on a tensor, a module or something unknown."""
     options = [option for given in arguments.all() for option in alternatives(given)]
     if any(
-        option.label.rpartition(".")[2] in tensor_ops.INTEGER_TYPES
+        option.path.rpartition(".")[2] in tensor_ops.INTEGER_TYPES
         for option in options
         if option.kind is Kind.LIBRARY
     ):
@@ -135,7 +135,7 @@ def convert(m: Machine, name: str, value: Value, arguments: Arguments) -> Value:
         result.called = name
         if value.identity.kind is not Kind.TENSOR and not value.source:
             # It may yet turn out to be a module, which these methods return as it is.
-            result.kind, result.identity, result.label = value.kind, value.identity, value.label
+            result.stand_for(value)
         if place and place != value.place:
             result.place, result.loaded_in = place, value.loaded_in if place == "host" else None
         elif not place and name != "contiguous":
@@ -169,7 +169,7 @@ def place_named_by(device: Value | None) -> Place | None:
         return "device" if "device" in places else places.pop() if len(places) == 1 else None
     if device.identity.kind is Kind.TENSOR:
         return None
-    is_named = any(DEVICE_NAME.fullmatch(name) for name in (device.label, device.called))
+    is_named = any(DEVICE_NAME.fullmatch(name) for name in (device.name, device.called))
     return device.identity.place or ("device" if is_named else None)
 
 
@@ -198,7 +198,7 @@ def create(m: Machine, name: str, arguments: Arguments) -> Value:
     wants_grad = arguments.keywords.get("requires_grad")
     tensor.is_leaf = wants_grad is not None and wants_grad.const is True
     dtype = arguments.keywords.get("dtype")
-    type_name = dtype.label.rpartition(".")[2] if dtype else name
+    type_name = dtype.path.rpartition(".")[2] if dtype else name
     tensor.is_integer = type_name in tensor_ops.INTEGER_TYPES or name in ("randint", "randperm")
     return tensor
 

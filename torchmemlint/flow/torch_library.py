@@ -27,7 +27,7 @@ _RESHAPERS = ("einops.rearrange", "einops.repeat", "einops.reduce", "einops.eins
 
 
 def call_library(m: Machine, callee: Value, arguments: Arguments) -> Value:
-    path = callee.label
+    path = callee.path
     package, name = path.partition(".")[0], path.rpartition(".")[2]
     handler = python_library.HANDLERS.get(path)
     if (
@@ -50,7 +50,7 @@ def call_library(m: Machine, callee: Value, arguments: Arguments) -> Value:
         return m.watch("build", modules.new_module(m, path, has_weights=True), arguments)
     if package == "ignite" and name == frameworks.IGNITE_ENGINE and arguments.positional:
         engine = m.make(Kind.OBJECT)
-        engine.label, engine.wrapped = "engine", arguments.positional[0]
+        engine.type_name, engine.wrapped = "engine", arguments.positional[0]
         m.engines.append(engine)
         return engine
     if name in frameworks.SCALING_METHODS and arguments.positional:
@@ -66,7 +66,7 @@ def call_library(m: Machine, callee: Value, arguments: Arguments) -> Value:
     result.is_foreign = (
         "." in path and package not in TORCH_PACKAGES and name[:1].isupper()
     ) or name == "pipeline"
-    result.label = "accelerator" if name == "Accelerator" else ""
+    result.name = "accelerator" if name == "Accelerator" else ""
     return result
 
 
@@ -108,11 +108,11 @@ def _torch(m: Machine, path: str, arguments: Arguments) -> Value | None:
     if module.startswith("torch.optim") and name[0].isupper():
         is_optimizer = "scheduler" not in module and "swa" not in module
         optimizer = m.make(Kind.OPTIMIZER if is_optimizer else Kind.OBJECT)
-        optimizer.label = name
+        optimizer.type_name = name
         return m.watch("optimizer", optimizer, arguments) if is_optimizer else optimizer
     if module.startswith("torch.distributions") and name[0].isupper():
         distribution = tensors.compute(m, Op.COMPUTE, arguments.all(), Kind.OBJECT)
-        distribution.label = "distribution"
+        distribution.type_name = "distribution"
         return distribution
     if module.startswith("torch.autograd") and (found := _autograd(m, name, arguments)):
         return found
@@ -160,7 +160,7 @@ def _autograd(m: Machine, name: str, arguments: Arguments) -> Value | None:
 def _data(m: Machine, name: str, arguments: Arguments) -> Value | None:
     if name == "TensorDataset":
         dataset = m.make(Kind.OBJECT)
-        dataset.label, dataset.zipped = name, tuple(arguments.positional)
+        dataset.type_name, dataset.zipped = name, tuple(arguments.positional)
         return dataset
     if name != "DataLoader":
         return None
@@ -179,7 +179,7 @@ def _other(m: Machine, path: str, arguments: Arguments) -> Value:
     if path == "torch.device":
         device = m.constant()
         device.place = tensors.place_named_by(arguments.get(0, "type"))
-        device.label, device.called = "device", path
+        device.name, device.called = "device", path
         return device
     if path == "torch.load":
         checkpoint = m.make(Kind.UNKNOWN, Op.CALL, [], Link.DATA)

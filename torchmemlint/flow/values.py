@@ -130,8 +130,12 @@ class Value:
     parents: tuple[Value, ...] = ()
     link = Link.GRAPH
     const: object = UNSET
-    # A library's dotted name, a layer's class, or the name under which an unknown value arrived.
-    label = ""
+    # What the user's code calls it: a function, a class and its instances, or an unknown value as it arrived.
+    name = ""
+    # What Python or torch calls its kind, such as "tuple", "nn.Linear" or "buffer". Never the user's word.
+    type_name = ""
+    # The dotted name of something in a library.
+    path = ""
     # The name of the function or operation that returned it.
     called = ""
 
@@ -190,6 +194,8 @@ class Value:
     field_order: tuple[str, ...] = ()
     over: Literal["batches", "parts", "anything"] = "anything"
     length: int | None = None
+    # A range that goes through data in strides, or along a dimension other than the batch's.
+    walks: Literal["strides", "dimension", ""] = ""
     # A deque's `maxlen`.
     capacity: int | None = None
     # What `zip` or `enumerate` was given.
@@ -246,6 +252,15 @@ class Value:
     @property
     def is_none(self) -> bool:
         return self.const is None
+
+    @property
+    def title(self) -> str:
+        return self.type_name or self.name
+
+    def stand_for(self, other: Value) -> None:
+        """Become the same object as `other`, reached in another way."""
+        self.kind, self.identity = other.kind, other.identity
+        self.name, self.type_name, self.path = other.name, other.type_name, other.path
 
     def inherit_graph(self) -> None:
         """Derive what is known about this value's graph from its parents."""

@@ -97,7 +97,7 @@ def _is_rebuilt(facts: Facts, operation: Operation, loop: Loop) -> bool:
 
 def _steps_old_weights(operation: Operation, loop: Loop) -> bool:
     weights = operation.args[0].identity.owner if operation.args else None
-    has_state = operation.result.label != "SGD" or "momentum" in operation.keywords
+    has_state = operation.result.type_name != "SGD" or "momentum" in operation.keywords
     return has_state and weights is not None and weights.born < loop.start
 
 
@@ -106,9 +106,11 @@ def _is_fresh_layer(facts: Facts, operation: Operation, loop: Loop) -> bool:
     layer = operation.result
     loaded = [each.receiver.identity for each in facts.trace.named("load_state_dict") if each.receiver]
     parts = parts_of(layer)
-    is_filled = layer in loaded or any(part in facts.mutated or part.label == "parameters" for part in parts)
+    is_filled = layer in loaded or any(
+        part in facts.mutated or part.type_name == "parameters" for part in parts
+    )
     is_called = any(
-        value.made_by in parts or value.called == layer.label
+        value.made_by in parts or value.called == layer.title
         for value in facts.trace.values[loop.made]
         if value.op is Op.FORWARD
     )

@@ -183,7 +183,7 @@ def _is_in_sight(event: Forward, place: Site) -> bool:
     """A function that is handed its model may be handed another kind by another caller."""
     return event.module.born > place.frame.start and all(
         part.kind is not Kind.UNKNOWN
-        and (part.kind is not Kind.MODULE or (part.cls and part.fields) or part.label.startswith("nn."))
-        and part.label[3:] not in _OTHER_PATHS
+        and (part.kind is not Kind.MODULE or (part.cls and part.fields) or part.type_name.startswith("nn."))
+        and part.type_name[3:] not in _OTHER_PATHS
         for part in parts_of(event.module)
     )

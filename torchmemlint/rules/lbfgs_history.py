@@ -45,7 +45,7 @@ def check(facts: Facts) -> Iterator[Report]:
         weights = operation.args[0] if operation.args else operation.keywords.get("params")
         call = operation.site.node
         if (
-            operation.result.label != "LBFGS"
+            operation.result.type_name != "LBFGS"
             or not facts.is_own(operation.site)
             or not isinstance(call, n.Call)
         ):
@@ -74,7 +74,7 @@ def _is_small(facts: Facts, network: Value) -> bool:
     layers = [
         part for part in parts if part.kind is Kind.UNKNOWN or (part.kind is Kind.MODULE and part.has_weights)
     ]
-    is_in_sight = bool(network.cls or network.label.startswith("nn.")) and all(
+    is_in_sight = bool(network.cls or network.type_name.startswith("nn.")) and all(
         counts.get(layer) for layer in layers
     )
     return is_in_sight and sum(count or 0 for count in counts.values()) < _SMALL_NETWORK

@@ -36,13 +36,13 @@ def check(facts: Facts) -> Iterator[Report]:
         if count is None or place is None or operation.result.place == "meta":
             continue
         dtype = operation.keywords.get("dtype")
-        size = count * (2 if dtype and dtype.label.endswith(("16", "half")) else 4)
+        size = count * (2 if dtype and dtype.path.endswith(("16", "half")) else 4)
         if size >= facts.max_layer_bytes:
             yield Report(
                 place,
                 place.node,
                 "warning",
-                f"this `{operation.result.label}` has {count:,} weights, which take {size / 2**30:,.1f} GiB",
+                f"this `{operation.result.title}` has {count:,} weights, which take {size / 2**30:,.1f} GiB",
                 "gradients and optimizer state take as much again, each",
                 "check its sizes: they count features, not the length of a sequence or a data set",
                 [] if place is operation.site else [(operation.site.node, "the layer is built here")],

@@ -147,4 +147,4 @@ def _graph_used_once(facts: Facts, event: Backward, loop: Loop) -> set[Value] | 
 def _is_parameter(value: Value) -> bool:
     """It is an argument of the entry point, which may carry a graph of the caller's."""
     function = value.site.frame.function
-    return function is not None and any(param.name == value.label for param in function.params)
+    return function is not None and any(param.name == value.name for param in function.params)

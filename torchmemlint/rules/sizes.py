@@ -7,8 +7,8 @@ from torchmemlint.knowledge.layers import SIZINGS
 
 
 def weight_count(build: Operation) -> int | None:
-    label = build.result.label
-    sizing = SIZINGS.get(label[3:]) if label.startswith("nn.") else None
+    type_name = build.result.type_name
+    sizing = SIZINGS.get(type_name[3:]) if type_name.startswith("nn.") else None
     if sizing is None:
         return None
     given = {**dict(zip(sizing.arguments, build.args, strict=False)), **build.keywords}

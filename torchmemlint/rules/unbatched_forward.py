@@ -48,7 +48,7 @@ def check(facts: Facts) -> Iterator[Report]:
         tensor.identity: loader
         for loader in facts.trace.named("loader")
         if loader.result.wrapped and ("batch_size" in loader.keywords or len(loader.args) > 1)
-        if loader.result.wrapped.label == "TensorDataset"
+        if loader.result.wrapped.type_name == "TensorDataset"
         and loader.keywords.get("batch_size", loader.result).called != "len"
         for tensor in loader.result.wrapped.zipped
         if not (tensor.shape and tensor.shape[0] and tensor.shape[0] < _SMALL_DATA_SET)

@@ -130,7 +130,9 @@ def _is_tuple(state: Value) -> bool | None:
     if state.op is Op.BUNDLE:
         whole, *members = state.parents
         return (
-            True if whole.label == "tuple" and all(member.kind is Kind.TENSOR for member in members) else None
+            True
+            if whole.type_name == "tuple" and all(member.kind is Kind.TENSOR for member in members)
+            else None
         )
     layer = state.parents[0].called if state.position is not None else ""
     if layer == "nn.LSTM" or state.called == "nn.LSTMCell":

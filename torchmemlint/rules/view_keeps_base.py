@@ -94,7 +94,7 @@ def _is_thin_slice(view: Value) -> bool:
     has_third_dimension = (
         len(keys) > 2
         or len(base.shape or ()) > 2
-        or any(each.label in _SEQUENCE_OUTPUTS for each in same_storage(base))
+        or any(each.name in _SEQUENCE_OUTPUTS for each in same_storage(base))
     )
     is_position = len(keys) > 1 and type(view.site.frame.seen[keys[1]].const) is int
     return has_third_dimension and is_position and isinstance(keys[0], n.Slice) and (len(keys) < 4)
