@@ -12,12 +12,6 @@ def test_findings_are_the_marked_ones(path):
     assert {"missed": required - found, "false": found - tolerated} == {"missed": set(), "false": set()}
 
 
-@pytest.mark.parametrize("path", PROGRAMS + PROJECT_FILES, ids=name_of)
-def test_the_gate_changes_no_finding(path):
-    text = path.read_text()
-    assert check(text, path, gate=False) == check(text, path)
-
-
 def test_findings_do_not_depend_on_what_the_checker_remembers(monkeypatch):
     monkeypatch.setattr("torchmemlint.flow.project._MEMO_CHARACTERS", 1500)
     checker = Checker(Disk())

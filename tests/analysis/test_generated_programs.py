@@ -111,3 +111,24 @@ def test_findings_survive_renaming_and_reformatting_and_fixes_converge(text):
     assert places(check(renamed(text))) == places(findings)
     assert [each.code for each in check(reformatted(text))] == [each.code for each in findings]
     assert not any(each.fix for each in check(fully_fixed(text)))
+
+
+# What comes before the statements, which then stand one level deeper than its last line.
+SETTINGS = st.sampled_from(
+    [
+        "def run(x, loader):",
+        "for x in loader:",
+        "class Part(nn.Module):\n    def forward(self, x, loader):",
+        "class Part(nn.Module):\n    def forward(self, x): return x\n    def scan(self, x, loader):",
+        "class Runner:\n    def __init__(self, x, loader):",
+        "class Runner:\n    def training_step(self, x, loader):",
+    ]
+)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@given(SETTINGS, st.lists(STATEMENTS, min_size=1, max_size=3))
+def test_the_gate_changes_no_finding(setting, body):
+    indent = "        " if "class" in setting else "    "
+    text = HEAD + "\n".join([setting, *(indent + line for lines in body for line in lines)]) + "\n"
+    assert check(text, gate=False) == check(text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import os
 from dataclasses import replace
@@ -75,6 +76,8 @@ class Analyser:
 def collect_garbage_rarely() -> None:
     """Only for our own processes. The collector would keep scanning syntax trees, and free nothing."""
     gc.set_threshold(50_000)
+    # Spares the last collection, as the system takes the memory back anyway.
+    atexit.register(gc.freeze)
 
 
 def internal_error(error: BaseException) -> str:

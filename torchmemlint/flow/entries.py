@@ -33,8 +33,9 @@ def follow_entries(project: Project, max_layer_bytes: int, use_gate: bool) -> It
         yield _finish(_follow_script(project), entered, abridged)
     for block in gate.callers_first():
         is_covered = _is_covered(block, entered)
-        is_gated = use_gate and block not in worthwhile
-        if not (is_gated or (is_covered and block not in abridged) or gate.is_repetitive(block)):
+        if is_covered and block not in abridged:
+            continue
+        if not use_gate or (block in worthwhile and not gate.is_repetitive(block)):
             yield _finish(_follow_alone(project, owners[block], block, is_covered), entered, abridged)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from torchmemlint.flow.project import Module
-from torchmemlint.flow.signs import Signs
+from torchmemlint.flow.signs import CALLED, Signs
 from torchmemlint.knowledge import frameworks
 from torchmemlint.syntax.outline import Block
 
@@ -24,7 +24,7 @@ class Gate:
         self._signs = Signs(module, max_layer_bytes)
         self._owners = {block: owner for owner, block in module.routines}
         self._classes = {owner.name for owner in self._owners.values() if owner}
-        self._entries_through: Counter[frozenset[Node]] = Counter()
+        self._entries_calling: Counter[frozenset[str]] = Counter()
         self._targets: dict[Node, list[Node]] = {}
         for owner, block in module.routines:
             if not block.name.startswith("__"):
@@ -44,12 +44,12 @@ class Gate:
         }
 
     def is_repetitive(self, block: Block) -> bool:
-        """It only calls what other entry points have called, as the factories of a model zoo do."""
-        callees = frozenset(node for node in self._callees(block) if node in self.worthwhile)
-        if block in self._promising or not callees:
+        """It calls just what other entry points have called, as the factories of a model zoo do."""
+        if block in self._promising:
             return False
-        self._entries_through[callees] += 1
-        return self._entries_through[callees] > _MAX_ALIKE_ENTRIES
+        calls = frozenset([*CALLED.findall(block.code), block.decorator_code]) - {block.name}
+        self._entries_calling[calls] += 1
+        return self._entries_calling[calls] > _MAX_ALIKE_ENTRIES
 
     def callers_first(self) -> list[Block]:
         finished: list[Block] = []

@@ -88,6 +88,7 @@ class Machine(ABC):
         self.training = self.constant()
         self._bits = 0
         self._earlier_time = 0
+        self._unread_trace = Trace(self.trace.values)
 
     @abstractmethod
     def evaluate(self, expr: n.Expr) -> Value: ...
@@ -137,8 +138,7 @@ class Machine(ABC):
         """Follow code that ran at another `time`, by default before the entry point. It leaves no events."""
         outer_time, self._earlier_time = self._earlier_time, time
         before = self.is_earlier, self.trace, self.journal, self.reachable, self.stack
-        self.is_earlier, self.journal, self.reachable = True, [], True
-        self.trace = Trace(self.trace.values)
+        self.is_earlier, self.journal, self.reachable, self.trace = True, [], True, self._unread_trace
         with self.within(Context(frame)):
             yield
         self.is_earlier, self.trace, self.journal, self.reachable, self.stack = before

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from enum import Enum, auto
 from functools import cached_property
 
@@ -105,21 +106,17 @@ class Need:
             for block in self._naming(name)
         )
 
-    def _naming(self, name: str, followed_by: str = "") -> list[Block]:
+    def _naming(self, name: str, followed_by: str = "") -> Iterator[Block]:
+        """The functions that were not followed and that name the holder."""
         pattern = re.compile(rf"{re.escape(name)}\b{followed_by}")
-        blocks = self._not_followed(self._module.mentions.get(name.lstrip("."), []))
-        return [block for block in blocks if pattern.search(block.code)]
-
-    def _not_followed(self, blocks: list[Block]) -> list[Block]:
-        return [
-            block
-            for block in blocks
-            if block.name not in ("", "__init__") and block not in self._trace.entered
-        ]
+        for block in self._module.mentions.get(name.lstrip("."), []):
+            is_unseen = block.name not in ("", "__init__") and block not in self._trace.entered
+            if is_unseen and pattern.search(block.code):
+                yield block
 
     def is_reset_elsewhere(self, name: str, site: Site) -> bool:
         """The module's users are given a way to cut its state, so they may well do so at each step."""
-        if self._naming(name, r".*detach_"):
+        if any(self._naming(name, r".*detach_")):
             return True
         module, receiver, name = site.frame.module, site.frame.receiver, name.lstrip(".")
         writers = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from torchmemlint.flow import autograd, classes, containers, functions, modules, names, tensors
 from torchmemlint.flow.joins import either
@@ -211,7 +212,7 @@ def _assigned_elsewhere(m: Machine, instance: Value, cls: Value, name: str) -> V
             for param in code.params:
                 names.cell_in(frame, param.name).value = instance if param.name == "self" else None
             with m.earlier(frame, instance.born):
-                options = [m.evaluate(each.value) for each in _assignments(code.body, f"self.{name}")]
+                options = [m.evaluate(each) for each in _assigned_values(code).get(f"self.{name}", [])]
                 value = either(m, options[:3]) if options else None
             if value and value.kind is not Kind.PLAIN and not value.source:
                 # Other statements may have added to it, or frozen it.
@@ -223,11 +224,19 @@ def _assigned_elsewhere(m: Machine, instance: Value, cls: Value, name: str) -> V
     return None
 
 
-def _assignments(statements: Sequence[n.Stmt], target: str) -> Iterator[n.Assign]:
+@lru_cache(16)
+def _assigned_values(code: n.Function) -> dict[str | None, list[n.Expr]]:
+    values: dict[str | None, list[n.Expr]] = {}
+    for statement in _assignments(code.body):
+        values.setdefault(n.dotted(statement.targets[0]), []).append(statement.value)
+    return values
+
+
+def _assignments(statements: Sequence[n.Stmt]) -> Iterator[n.Assign]:
     for statement in statements:
-        if isinstance(statement, n.Assign) and n.dotted(statement.targets[0]) == target:
+        if isinstance(statement, n.Assign):
             yield statement
         elif isinstance(statement, n.If):
-            yield from _assignments([*statement.body, *statement.orelse], target)
+            yield from _assignments([*statement.body, *statement.orelse])
         elif isinstance(statement, (n.Try, n.With, n.Loop)):
-            yield from _assignments(statement.body, target)
+            yield from _assignments(statement.body)

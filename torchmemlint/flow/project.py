@@ -17,7 +17,7 @@ from torchmemlint.syntax.validity import read_source
 _MEMO_CHARACTERS = 2_500_000
 _IMPORT_HOPS = 3
 _TABLE_LINES = 20
-_IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+(\.*)([\w.]*)[ \t]+import\b|import[ \t]+([\w., \t]+))", re.M)
+_IMPORT = re.compile(r"\n[ \t]*(?:from[ \t]+(\.*)([\w.]*)[ \t]+import\b|import[ \t]+([\w., \t]+))")
 _TORCH_CALL = re.compile(r"\.(?:backward|cuda|register_forward_hook|register_forward_pre_hook)\(")
 _STORED_ATTRIBUTE = re.compile(r"\.(\w+)\s*(?:[-+*/]?=(?!=)|,(?=[\w\s.,()]*[^=!<>(\w]=[^=]))")
 _TABLE = re.compile(r"(\w+)\s*(?::[^=]*)?=\s*(?:[\[{]|dict\(|\w+\(\{)")
@@ -41,7 +41,7 @@ class Module:
     def imported(self) -> list[tuple[int, str]]:
         """The level and name of each module that it imports."""
         found = []
-        for dots, name, several in _IMPORT.findall(self.source.code):
+        for dots, name, several in _IMPORT.findall("\n" + self.source.code):
             names = [part.split()[0] for part in several.split(",") if part.strip()] if several else [name]
             found += [(len(dots), name) for name in names]
         return found
@@ -88,7 +88,7 @@ class Module:
             if block.code.count("\n") > _TABLE_LINES
             and (match := _TABLE.match(block.header.code))
             and not block.words & {"for", "nn", "torch"}
-            and len(re.findall(rf"\b{match[1]}\s*=", self.source.code)) < 2
+            and len(re.findall(rf"{match[1]}(?<!\w{match[1]})\s*=", self.source.code)) < 2
         )
 
     @cached_property
@@ -137,7 +137,9 @@ class Module:
     @cached_property
     def outer_names(self) -> frozenset[str]:
         """Variables that some function declares `global` or `nonlocal`."""
-        return frozenset(re.findall(r"\w+", " ".join(_OUTER_NAMES.findall(self.source.code))))
+        code = self.source.code
+        declared = _OUTER_NAMES.findall(code) if "global" in code or "nonlocal" in code else []
+        return frozenset(re.findall(r"\w+", " ".join(declared)))
 
 
 class ModuleMemo:

@@ -7,6 +7,7 @@ import keyword
 import re
 
 from torchmemlint.flow.project import Module
+from torchmemlint.flow.size_signs import SizeSigns
 from torchmemlint.knowledge import frameworks, layers
 from torchmemlint.knowledge.conventions import LOADER_NAME
 from torchmemlint.syntax.outline import WORD, Block
@@ -33,7 +34,7 @@ _LOOP = re.compile(
 # In a module's method, a loop is a step only with one of these.
 _STEP_SIGNS = re.compile(r"\.(?:eval|cuda|to)\(|\bnext\(")
 _CONSTRUCTOR_STEP_SIGNS = re.compile(r"\.(?:eval|cuda|empty_cache)\(|\bnext\(")
-_CALLED = re.compile(r"\b(\w+)\s?\(")
+CALLED = re.compile(r"\b(\w+)\s?\(")
 _HARMLESS_CALLS = frozenset(
     [*dir(builtins), *dir(str), *dir(dict), *keyword.kwlist, "item", "numel", "append"]
 ) - {"next"}
@@ -46,27 +47,15 @@ _CHANGES_STATE = re.compile(
 )
 _OWN_CALL = re.compile(r"\bself\.(\w+)\(")
 _BUFFER = re.compile(r"""register_buffer\(\s*['"](\w+)""")
-_NUMBER = re.compile(r"(?<![\w.])\d[\d_]{0,24}(?:\s*(?:\*\*?|<<)\s*\d[\d_]{0,24})*(?![\w.])")
-_FACTOR = re.compile(r"(\d+)(?:\s*(\*\*|<<)\s*(\d+))?")
-_CONSTANT = re.compile(r"([\w, ]+)(?::[^=]*)?=[\d\s_*<(),]+")
-_NAMED_SIZE = re.compile(rf"\b(?:{'|'.join(layers.SIZINGS)})\([^)]*\b[A-Z_]{{3,}}\b")
 
 
 class Signs:
     def __init__(self, module: Module, max_layer_bytes: int) -> None:
-        # No layer reaches the limit unless one of its sizes is about this large.
-        self._large_size = int((max_layer_bytes / 4) ** 0.5 / 4)
         self._modules = frozenset(
             owner.name for owner, _ in module.routines if owner and "Module" in owner.header.code
         )
         self._tables = module.tables
-        constants = [match for block in module.script if (match := _CONSTANT.fullmatch(block.code[:200]))]
-        self._large_names = frozenset(
-            name
-            for match in constants
-            if self._has_large_number(match[0])
-            for name in re.findall(r"\w+", match[1])
-        )
+        self._sizes = SizeSigns(module, max_layer_bytes)
 
     def can_hold_finding(self, block: Block, owner: Block | None) -> bool:
         words, code = block.words, block.code
@@ -76,7 +65,7 @@ class Signs:
             return True
         if ("load" in words and "load_state_dict" in words) or "map_location" in words:
             return True
-        if self._may_build_large_layer(block):
+        if self._sizes.may_build_large_layer(block):
             return True
         if owner and block.name == "forward":
             return self._may_change_state(owner, block, set())
@@ -88,15 +77,6 @@ class Signs:
             signs = _CONSTRUCTOR_STEP_SIGNS if block.name == "__init__" else _STEP_SIGNS
             return bool(signs.search(code)) or any(LOADER_NAME.fullmatch(word) for word in words)
         return True
-
-    def _may_build_large_layer(self, block: Block) -> bool:
-        """A large number is in the same block as a layer, or as a module of this file."""
-        names_layer = not block.words.isdisjoint(layers.SIZINGS)
-        if names_layer and _NAMED_SIZE.search(block.code):
-            return True
-        if names_layer or block.words & self._modules:
-            return bool(block.words & self._large_names) or self._has_large_number(block.code)
-        return False
 
     def _may_change_state(self, owner: Block, method: Block, seen: set[Block]) -> bool:
         """Or builds a layer."""
@@ -116,18 +96,6 @@ class Signs:
                 return True
         return False
 
-    def _has_large_number(self, code: str) -> bool:
-        return any(_magnitude(number) >= self._large_size for number in _NUMBER.findall(code))
-
-
-def _magnitude(number: str) -> int:
-    """The value of a product of integers and their powers."""
-    value = 1
-    for base, operator, exponent in _FACTOR.findall(number.replace("_", "")):
-        power = min(int(exponent or 1), 64)
-        value *= int(base) << power if operator == "<<" else int(base) ** power
-    return value
-
 
 def _has_loop(block: Block) -> bool:
     """A loop that calls nothing but built-in functions does not count."""
@@ -137,7 +105,7 @@ def _has_loop(block: Block) -> bool:
         code = line.code
         if ("for" in code or "while" in code) and _LOOP.search(code):
             body = line.block.code if code.startswith(("for", "while", "async")) else code
-            if ")(" in body or "](" in body or set(_CALLED.findall(body)) - _HARMLESS_CALLS:
+            if ")(" in body or "](" in body or set(CALLED.findall(body)) - _HARMLESS_CALLS:
                 return True
             if body is not code and any(map(LOADER_NAME.fullmatch, WORD.findall(code))):
                 return True

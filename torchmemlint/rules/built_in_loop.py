@@ -85,13 +85,16 @@ def _is_rebuilt(facts: Facts, operation: Operation, loop: Loop) -> bool:
         if loop.spans(each.frame.start)
     ):
         return False
+    if role in (Role.LOADER, Role.FORWARD):
+        return True
     # A training loop that builds its own model each time runs trials, unless it goes through data.
-    keeps_training = any(
-        event.module.born < loop.start and any(value.makes_graph for value in event.made)
-        for event in between(facts.trace.forwards, loop.start, loop.end)
-    )
-    return role in (Role.LOADER, Role.FORWARD) or (
-        role in (Role.TRAINING, Role.BATCHES) and keeps_training and loop.over != "calls"
+    return (
+        role in (Role.TRAINING, Role.BATCHES)
+        and loop.over != "calls"
+        and any(
+            event.module.born < loop.start and any(value.makes_graph for value in event.made)
+            for event in between(facts.trace.forwards, loop.start, loop.end)
+        )
     )
 
 

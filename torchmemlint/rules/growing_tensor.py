@@ -43,6 +43,7 @@ integer and half pieces to float32, which a list does not, and joining an empty 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from torchmemlint.findings import Fix
@@ -53,7 +54,6 @@ from torchmemlint.rules import edits, keeping
 from torchmemlint.rules.reports import Report, quoted, repetition
 from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax import positions
-from torchmemlint.syntax.outline import WORD
 
 _COPIES = (
     "each step copies everything so far into a larger block, and the freed blocks are too small to reuse"
@@ -95,6 +95,10 @@ def _pieces(growth: Growth) -> list[n.Expr]:
     return others if n.dotted(first) == n.dotted(growth.store.target) else []
 
 
+def _uses(word: str, code: str) -> int:
+    return len(re.findall(rf"{word}(?<!\w{word})\b", code))
+
+
 def _collect_then_join(growth: Growth) -> Fix | None:
     statement, name, call = (
         growth.store.site.statement,
@@ -117,11 +121,11 @@ def _collect_then_join(growth: Growth) -> Fix | None:
         return None
     # The loop may lie inside other statements, such as `with`; the join goes after all of them.
     outermost = following[-1]
-    words = [word for line in lines[start.line.index : outermost.stop] for word in WORD.findall(line.code)]
-    if words.count(name or "") != 3 or "return" in words:
+    code = source.code[start.line.start : lines[outermost.stop - 1].end]
+    if not (name and name.isidentifier()) or _uses(name, code) != 3 or _uses("return", code):
         return None
     piece = edits.with_call(pieces[0], "detach()") if growth.fate else positions.text(pieces[0])
-    arguments = ", ".join([name or "", *(positions.text(arg) for arg in call.args[1:])])
+    arguments = ", ".join([name, *(positions.text(arg) for arg in call.args[1:])])
     changes = (
         edits.replace(start, f"{name} = []"),
         edits.replace(statement, f"{name}.append({piece})"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import string
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from torchmemlint.syntax import nodes
 
 WORD = re.compile(r"[^\W\d]\w*")
+_PUNCTUATION_TO_BLANKS = str.maketrans(dict.fromkeys(string.punctuation.replace("_", ""), " "))
 _DEFINITION = re.compile(r"(?:async[\s\\]+)?(def|class)[\s\\]+([^\s(\[:\\]+)")
 _CLAUSE = re.compile(r"(?:elif|else|except|finally)\b")
 # A docstring, a bare annotation, a command-line option, or a message or assertion that calls nothing.
@@ -133,14 +135,14 @@ class Source:
     def _logical_lines(self) -> list[Line]:
         lines: list[Line] = []
         offset, depth, start, indent = 0, 0, -1, ""
-        for row in self.code.split("\n"):
+        # With one kind of bracket there is less to count.
+        alike = self.code.replace("[", "(").replace("{", "(").replace("]", ")").replace("}", ")")
+        for row in alike.split("\n"):
             end = offset + len(row)
-            if stripped := row.lstrip(" \t\f"):
-                if start < 0 and stripped != "\\":
-                    start = end - len(stripped)
-                    indent = row[: start - offset].rpartition("\f")[2]
-                count = stripped.count
-                depth += count("(") + count("[") + count("{") - count(")") - count("]") - count("}")
+            if start < 0 and (stripped := row.lstrip(" \t\f")) not in ("", "\\"):
+                start = end - len(stripped)
+                indent = row[: start - offset].rpartition("\f")[2]
+            depth += row.count("(") - row.count(")")
             if start >= 0 and depth <= 0 and not row.endswith("\\"):
                 lines.append(Line(self, len(lines), start, end, indent))
                 start, depth = -1, 0
@@ -180,7 +182,10 @@ class Block:
 
     @cached_property
     def words(self) -> frozenset[str]:
-        return frozenset(WORD.findall(self.code))
+        code = self.code
+        if not code.isascii():
+            return frozenset(WORD.findall(code))
+        return frozenset(filter(str.isidentifier, set(code.translate(_PUNCTUATION_TO_BLANKS).split())))
 
     @cached_property
     def binds(self) -> frozenset[str]:

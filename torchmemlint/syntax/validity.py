@@ -53,7 +53,8 @@ def read_source(path: str, text: str) -> Source:
 
 def _check_expression_depth(line: Line) -> None:
     code = line.code
-    if len(code) <= MAX_CHAIN and code.count("(") + code.count("[") + code.count("{") <= MAX_NESTING:
+    is_short = len(code) - code.count(" ") <= MAX_CHAIN
+    if is_short and code.count("(") + code.count("[") + code.count("{") <= MAX_NESTING:
         return
     # Lambdas are counted apart, as the commas between their parameters end no chain.
     chains, total = [0], code.count("lambda") // 2
