@@ -98,10 +98,6 @@ def _mapping_of(m: Machine, entries: list[tuple[Value | None, Value]]) -> Value:
     return containers.new_container(m, Kind.DICT, pairs, "dict")
 
 
-def _name(m: Machine, node: n.Name) -> Value:
-    return names.load(m, node.id)
-
-
 def _text(m: Machine, node: n.Text) -> Value:
     parts = [m.constant(part) if isinstance(part, str) else m.evaluate(part) for part in node.parts]
     is_known = all(isinstance(part.const, str) for part in parts)
@@ -308,7 +304,7 @@ def _yield(m: Machine, node: n.Yield) -> Value:
 
 
 EVALUATORS: dict[type, Callable[[Machine, Any], Value]] = {
-    n.Name: _name,
+    n.Name: names.load,
     n.Const: lambda m, node: m.constant(node.value),
     n.Text: _text,
     n.Attr: _attribute,

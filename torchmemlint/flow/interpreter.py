@@ -20,11 +20,13 @@ class Interpreter(Machine):
 
     def run(self, statements: Sequence[n.Stmt]) -> None:
         outer = self.statement
+        is_in_call = len(self.stack) > 1 or self.is_earlier or (self.runs_script and bool(self.stack))
+        is_abroad = self.context.frame.module is not self.project.main
         for statement in statements:
             if not self.reachable:
                 break
-            self.spent += len(self.stack) > 1 or self.is_earlier or (self.runs_script and bool(self.stack))
-            self.spent_abroad += self.context.frame.module is not self.project.main
+            self.spent += is_in_call
+            self.spent_abroad += is_abroad
             self.statement = self.node = statement
             EXECUTORS[type(statement)](self, statement)
         self.statement = outer

@@ -17,6 +17,7 @@ from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax.outline import Block, Line
 
 Changes = dict[Cell, "Value | None"]
+_new_tuple = tuple.__new__
 
 
 @dataclass
@@ -127,8 +128,11 @@ class Machine(ABC):
         return self.clock
 
     def here(self) -> Site:
-        # The hottest line of the analysis, so it goes round the named tuple's Python constructor.
-        return tuple.__new__(Site, (self.node, self.statement, self.context, self.tick()))
+        # The hottest lines of the analysis, so they go round `tick` and the named tuple's constructor.
+        if self.is_earlier:
+            return _new_tuple(Site, (self.node, self.statement, self.context, self._earlier_time))
+        self.clock = time = self.clock + 1
+        return _new_tuple(Site, (self.node, self.statement, self.context, time))
 
     def within(self, context: Context) -> _Visit:
         return _Visit(self, context)

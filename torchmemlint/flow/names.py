@@ -23,13 +23,17 @@ _SYNONYMS = re.compile(
 )
 
 
-def load(m: Machine, name: str) -> Value:
-    frame: Frame | None = m.frame
-    while frame and frame.function:
-        if name in frame.cells or (name in frame.function.assigned and name not in frame.outer_names):
+def load(m: Machine, node: n.Name) -> Value:
+    frame, name = m.context.frame, node.id
+    while frame.function:
+        if cell := frame.cells.get(name):
+            return m.read(cell) or m.unknown(name)
+        if name in frame.function.assigned and name not in frame.outer_names:
             return m.read(cell_in(frame, name)) or m.unknown(name)
+        if frame.enclosing is None:
+            break
         frame = frame.enclosing
-    if found := global_value(m, m.frame.module, name):
+    if found := global_value(m, frame.module, name):
         return found
     if hasattr(builtins, name):
         return m.library(f"builtins.{name}")
@@ -47,7 +51,7 @@ def cell_in(frame: Frame, name: str) -> Cell:
 
 def variable(m: Machine, name: str) -> Cell:
     """The cell that an assignment to `name` writes."""
-    frame = m.frame
+    frame = m.context.frame
     if name in frame.outer_names:
         while frame.enclosing and frame.function:
             frame = frame.enclosing

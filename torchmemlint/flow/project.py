@@ -176,17 +176,20 @@ class Project:
         self._memo = memo
         self._modules: dict[str, Module | None] = {main.path: main}
         self._folders: dict[str, list[str]] = {}
+        self._found: dict[tuple[Module, str, int], Module | None] = {}
 
     @property
     def read(self) -> frozenset[str]:
         return frozenset(self._modules) - {self.main.path}
 
     def find(self, importer: Module, name: str, level: int = 0) -> Module | None:
-        if level:
-            path = imports.find_relative(name, level, importer.path, self._exists)
-        else:
-            path = self._find_absolute(importer, name)
-        return self._load(path) if path else None
+        if (importer, name, level) not in self._found:
+            if level:
+                path = imports.find_relative(name, level, importer.path, self._exists)
+            else:
+                path = self._find_absolute(importer, name)
+            self._found[importer, name, level] = self._load(path) if path else None
+        return self._found[importer, name, level]
 
     def reaches_torch(self) -> bool:
         """Whether the main module uses torch, itself or through the project's modules that it imports."""

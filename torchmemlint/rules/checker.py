@@ -11,7 +11,7 @@ from torchmemlint.findings import Finding
 from torchmemlint.flow.project import Files, ModuleMemo, Project
 from torchmemlint.syntax.validity import check_syntax, on_deep_stack
 
-_COLLECT_AFTER_OBJECTS = 100_000
+_COLLECT_AFTER_OBJECTS = 2000
 
 
 @dataclass(frozen=True)

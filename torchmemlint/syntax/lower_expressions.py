@@ -10,7 +10,6 @@ import libcst as cst
 
 from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax.outline import Line
-from torchmemlint.syntax.shapes import atom_at
 
 N = TypeVar("N", bound=n.Node)
 _CONSTANTS = {"True": True, "False": False, "None": None}
@@ -41,7 +40,7 @@ class ExpressionLowering:
         return self.stamp(lower(self, node) if lower else n.Unknown(), node)
 
     def spelling(self, node: cst.Name) -> str:
-        return node.value if self.atoms is None else atom_at(node.value, self.atoms)
+        return node.value if self.atoms is None else self.atoms[int(node.value[1:])]
 
     def optional(self, node: cst.CSTNode | None) -> n.Expr | None:
         return None if node is None else self.expression(node)
@@ -71,6 +70,8 @@ class ExpressionLowering:
         ]
 
     def _atom(self, spelling: str, origin: cst.CSTNode) -> n.Expr:
+        if spelling.isidentifier() and spelling not in _CONSTANTS:
+            return self.stamp(n.Name(spelling), origin)
         if spelling[-1] in "'\"":
             return self.stamp(_string(spelling), origin)
         if spelling[0] in ".0123456789":

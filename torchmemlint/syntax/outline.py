@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 WORD = re.compile(r"[^\W\d]\w*")
 _PUNCTUATION_TO_BLANKS = str.maketrans(dict.fromkeys(string.punctuation.replace("_", ""), " "))
+_BRACKET_OR_LINE_END = re.compile(r"\\\n|[()\n]")
 _DEFINITION = re.compile(r"(?:async[\s\\]+)?(def|class)[\s\\]+([^\s(\[:\\]+)")
 _CLAUSE = re.compile(r"(?:elif|else|except|finally)\b")
 # A docstring, a bare annotation, a command-line option, or a message or assertion that calls nothing.
@@ -30,6 +31,16 @@ _BINDING = re.compile(
 )
 _BUILT_ATTRIBUTE = re.compile(r"self\.(\w+)\s*(?::[^=\n]*)?=\s*(?:[\w.]+\(|[\[{])")
 _IMPORT = re.compile(r"(?:import|from)\b")
+
+
+def _bracketed(levels: int) -> str:
+    return rf"\([^()]*(?:{_bracketed(levels - 1)}[^()]*)*\)" if levels else r"\([^()]*\)"
+
+
+# Indentation and a logical line. It stops short at a bracket that is too deep for it, or is never closed.
+_LINE = re.compile(
+    rf"(?:^|\f)([ \t]*)(?![ \t\f\n]|\\\n|\Z)([^(\n\\]*(?:(?:{_bracketed(5)}|\\\n?)[^(\n\\]*)*)", re.M
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -84,6 +95,8 @@ class Source:
         self.text = text
         self.code = mask(text)
         self.lines = self._logical_lines()
+        # The last entry ends every block.
+        self._widths = [len(line.indent) for line in self.lines] + [-1]
         # Offsets of the nodes on a line, by their ordinals; filled only where a finding needs them.
         self.offsets: dict[int, dict[int, tuple[int, int]]] = {}
         self._blocks: dict[int, Block] = {}
@@ -106,11 +119,9 @@ class Source:
             header = first
             while header + 1 < len(lines) and code[lines[header].start] == "@":
                 header += 1
-            width, stop = len(lines[first].indent), header + 1
-            while stop < len(lines) and (
-                len(lines[stop].indent) > width
-                or (len(lines[stop].indent) == width and _CLAUSE.match(code, lines[stop].start))
-            ):
+            widths, stop = self._widths, header + 1
+            width = widths[first]
+            while widths[stop] > width or (widths[stop] == width and _CLAUSE.match(code, lines[stop].start)):
                 stop += 1
             self._blocks[first] = Block(self, first, header, stop)
         return self._blocks[first]
@@ -134,22 +145,24 @@ class Source:
 
     def _logical_lines(self) -> list[Line]:
         lines: list[Line] = []
-        offset, depth, start, indent = 0, 0, -1, ""
         # With one kind of bracket there is less to count.
-        alike = self.code.replace("[", "(").replace("{", "(").replace("]", ")").replace("}", ")")
-        for row in alike.split("\n"):
-            end = offset + len(row)
-            if start < 0 and (stripped := row.lstrip(" \t\f")) not in ("", "\\"):
-                start = end - len(stripped)
-                indent = row[: start - offset].rpartition("\f")[2]
-            depth += row.count("(") - row.count(")")
-            if start >= 0 and depth <= 0 and not row.endswith("\\"):
-                lines.append(Line(self, len(lines), start, end, indent))
-                start, depth = -1, 0
-            offset = end + 1
-        if start >= 0:
-            lines.append(Line(self, len(lines), start, len(self.code), indent))
+        code = self.code.replace("[", "(").replace("{", "(").replace("]", ")").replace("}", ")")
+        end = 0
+        while match := _LINE.search(code, end):
+            start, end = match.span(2)
+            if code[end : end + 1] == "(":
+                end = _end_of_deep_line(code, end)
+            lines.append(Line(self, len(lines), start, end, match[1]))
         return lines
+
+
+def _end_of_deep_line(code: str, position: int) -> int:
+    depth = 0
+    for token in _BRACKET_OR_LINE_END.finditer(code, position):
+        depth += {"(": 1, ")": -1}.get(token[0], 0)
+        if depth <= 0 and token[0] == "\n":
+            return token.start()
+    return len(code)
 
 
 class Block:
@@ -160,6 +173,7 @@ class Block:
         self.first = first
         self.header = source.lines[header]
         self.stop = stop
+        self.decorator_code = source.code[source.lines[first].start : self.header.start]
         self.name = ""
         self.kind: Literal["def", "class", "import", "other"] = "other"
         if definition := _DEFINITION.match(source.code, self.header.start):
@@ -175,10 +189,6 @@ class Block:
     @property
     def text(self) -> str:
         return self.source.text[self.source.lines[self.first].start : self.source.lines[self.stop - 1].end]
-
-    @property
-    def decorator_code(self) -> str:
-        return self.source.code[self.source.lines[self.first].start : self.header.start]
 
     @cached_property
     def words(self) -> frozenset[str]:

@@ -17,12 +17,12 @@ _BLANK = "$"
 _KEYWORD = "|".join(word for word in keyword.kwlist if word.islower())
 _NUMBER = r"0[xXoObB][0-9a-fA-F_]+|(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9][0-9_]*)?[jJ]?"
 _ATOM = re.compile(
-    rf"""((?:\b[rRbBuU]{{1,2}})?(?:{STRING})|\b(?!(?:{_KEYWORD})\b)[^\W\d]\w*(?:\.[^\W\d]\w*)*|{_NUMBER})""",
+    rf"""(?=[\w"'.])((?:\b[rRbBuU]{{1,2}})?(?:{STRING})|\b(?!(?:{_KEYWORD})\b)[^\W\d]\w*(?:\.[^\W\d]\w*)*|{_NUMBER})""",
     re.S,
 )
 _COMMENT = re.compile(rf"({STRING})|#[^\n]*", re.S)
-# A string with fields, a soft keyword, or a character that could be taken for a blank.
-_IRREGULAR = re.compile(r'(?<!\w)(?i:[ft]r?|r[ft])"|^(?:match|case|type)\b(?!\s*[=.])|\$')
+_SOFT_KEYWORD = re.compile(r"(?:match|case|type)\b(?!\s*[=.])")
+_STRING_WITH_FIELDS = re.compile(r'(?<!\w)(?:[ft]r?|r[ft])"', re.I)
 
 
 class Shape(NamedTuple):
@@ -33,19 +33,15 @@ class Shape(NamedTuple):
 
 def shape_of(line: Line) -> Shape | None:
     """None for a line that has to be parsed as it stands."""
-    if _IRREGULAR.search(line.code):
+    code, text = line.code, line.text
+    if _BLANK in code or _SOFT_KEYWORD.match(code) or ("{" in code and _STRING_WITH_FIELDS.search(code)):
         return None
-    text = line.text
     pieces = _ATOM.split(_COMMENT.sub(r"\1", text) if "#" in text else text)
     outline = " ".join(_BLANK.join(pieces[::2]).replace("\\\n", " ").split())
     return Shape(outline, pieces[1::2]) if outline.isascii() else None
 
 
 def as_code(outline: str) -> str:
-    """With each blank a name that gives its place among the atoms."""
+    """With each blank an underscore and its place among the atoms."""
     first, *others = outline.split(_BLANK)
     return (first + "".join(f" _{place} {piece}" for place, piece in enumerate(others))).strip()
-
-
-def atom_at(placeholder: str, atoms: list[str]) -> str:
-    return atoms[int(placeholder[1:])]

@@ -30,6 +30,15 @@ def read_source(path: str, text: str) -> Source:
     if len(text) > MAX_CHARACTERS:
         raise SourceError(f"too large to check: more than {MAX_CHARACTERS:,} characters")
     source = Source(path, text)
+    for line in [line for line in source.lines if line.end - line.start > MAX_NESTING]:
+        _check_expression_depth(line)
+    branches = source.code.count("elif") + source.code.count("case")
+    if branches > MAX_CHAIN or len({line.indent for line in source.lines}) > MAX_NESTING:
+        _check_statement_depth(source)
+    return source
+
+
+def _check_statement_depth(source: Source) -> None:
     # The length of the `elif` chain at each open level of indentation.
     levels: list[list[int]] = []
     for line in source.lines:
@@ -46,9 +55,6 @@ def read_source(path: str, text: str) -> Source:
                 raise _too_deep(line, f"more than {MAX_CHAIN:,} branches in one statement")
         else:
             levels[-1][1] = 0
-        if line.end - line.start > MAX_NESTING:
-            _check_expression_depth(line)
-    return source
 
 
 def _check_expression_depth(line: Line) -> None:
