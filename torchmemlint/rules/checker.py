@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from torchmemlint.findings import Finding
 from torchmemlint.flow.project import Files, ModuleMemo, Project
-from torchmemlint.syntax.validity import check_syntax, on_deep_stack
+from torchmemlint.syntax.deep_stack import on_deep_stack
+from torchmemlint.syntax.validity import check_syntax
 
 _COLLECT_AFTER_OBJECTS = 2000
 

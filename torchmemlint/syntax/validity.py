@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import re
 import symtable
-import sys
-import threading
 import warnings
-from collections.abc import Callable
-from typing import TypeVar
 
 from torchmemlint.findings import SourceError
 from torchmemlint.syntax.outline import Line, Source
-
-T = TypeVar("T")
 
 MAX_CHARACTERS = 10_000_000
 MAX_NESTING = 100
 MAX_CHAIN = 1000
 
-_STACK_BYTES = 255 * 2**20
-_RECURSION_LIMIT = 50_000
 _LINK = re.compile(r"[][(){},]|[-+*/%@&|^~.<>]+|\b(?:and|or|not|if|for|await|lambda)\b")
-_deep_stack_lock = threading.Lock()
 
 
 def read_source(path: str, text: str) -> Source:
@@ -108,30 +99,3 @@ def check_syntax(text: str) -> None:
         if vague and (error.line or 0) > (refusal.line or 0) + 2:
             raise SourceError("syntax error: invalid syntax", error.line, error.column) from None
         raise refusal from None
-
-
-def on_deep_stack(work: Callable[[], T]) -> T:
-    """Run `work` with room for the recursion that code within the limits can cause."""
-    results: list[T] = []
-    failures: list[BaseException] = []
-
-    def run() -> None:
-        try:
-            results.append(work())
-        except BaseException as failure:
-            failures.append(failure)
-
-    with _deep_stack_lock:
-        recursion_limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(max(recursion_limit, _RECURSION_LIMIT))
-        thread = threading.Thread(target=run, daemon=True)
-        stack_size = threading.stack_size(_STACK_BYTES)
-        try:
-            thread.start()
-        finally:
-            threading.stack_size(stack_size)
-        thread.join()
-        sys.setrecursionlimit(recursion_limit)
-    if failures:
-        raise failures[0]
-    return results[0]

@@ -1,0 +1,45 @@
+"""Runs the parser and the analysis on a stack that suits their recursion."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_STACK_BYTES = 255 * 2**20
+_RECURSION_LIMIT = 50_000
+# CPython keeps its frames in chunks of 16 KiB, and maps and unmaps one whenever a call crosses their edge.
+# One frame this large gets a chunk of 1 MiB, whose other half then holds the frames below it.
+_FRAME_SLOTS = 2**16
+_lock = threading.Lock()
+
+
+def on_deep_stack(work: Callable[[], T]) -> T:
+    """Run `work` with room for the recursion that code within the limits can cause."""
+    results: list[T] = []
+    failures: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as failure:
+            failures.append(failure)
+
+    run.__code__ = run.__code__.replace(co_stacksize=_FRAME_SLOTS)
+    with _lock:
+        recursion_limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(recursion_limit, _RECURSION_LIMIT))
+        thread = threading.Thread(target=run, daemon=True)
+        stack_size = threading.stack_size(_STACK_BYTES)
+        try:
+            thread.start()
+        finally:
+            threading.stack_size(stack_size)
+        thread.join()
+        sys.setrecursionlimit(recursion_limit)
+    if failures:
+        raise failures[0]
+    return results[0]
