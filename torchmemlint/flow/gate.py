@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
 from torchmemlint.flow.project import Module
-from torchmemlint.flow.signs import CALLED, Signs
+from torchmemlint.flow.signs import Signs
 from torchmemlint.knowledge import frameworks
 from torchmemlint.syntax.outline import Block
 
+_CALLED = re.compile(r"\b(\w+)\s?\(")
 _MAX_ALIKE_ENTRIES = 2
 _CALLED_IMPLICITLY = ("forward", "__call__")
 
@@ -47,7 +49,7 @@ class Gate:
         """It calls just what other entry points have called, as the factories of a model zoo do."""
         if block in self._promising:
             return False
-        calls = frozenset([*CALLED.findall(block.code), block.decorator_code]) - {block.name}
+        calls = frozenset([*_CALLED.findall(block.code), block.decorator_code]) - {block.name}
         self._entries_calling[calls] += 1
         return self._entries_calling[calls] > _MAX_ALIKE_ENTRIES
 

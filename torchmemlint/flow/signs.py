@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import builtins
-import keyword
 import re
 
+from torchmemlint.flow.loop_signs import LoopSigns
 from torchmemlint.flow.project import Module
 from torchmemlint.flow.size_signs import SizeSigns
 from torchmemlint.knowledge import frameworks, layers
 from torchmemlint.knowledge.conventions import LOADER_NAME
-from torchmemlint.syntax.outline import WORD, Block
+from torchmemlint.syntax.outline import Block
 
 _WATCHED = frozenset(
     [
@@ -26,18 +25,9 @@ _WATCHED = frozenset(
     ]
 )
 _STEP_NAMES = frameworks.STEP_NAMES | frameworks.EVALUATION_STEP_NAMES
-# A loop, unless it plainly runs over the parts of a module or a dict.
-_LOOP = re.compile(
-    r"\bwhile\b|\bfor\b(?![^\n:]*?\bin [\w.]+\."
-    r"(?:items|values|keys|(?:named_)?(?:parameters|modules|children))\(\)\s*[]:)}i])"
-)
 # In a module's method, a loop is a step only with one of these.
 _STEP_SIGNS = re.compile(r"\.(?:eval|cuda|to)\(|\bnext\(")
 _CONSTRUCTOR_STEP_SIGNS = re.compile(r"\.(?:eval|cuda|empty_cache)\(|\bnext\(")
-CALLED = re.compile(r"\b(\w+)\s?\(")
-_HARMLESS_CALLS = frozenset(
-    [*dir(builtins), *dir(str), *dir(dict), *keyword.kwlist, "item", "numel", "append"]
-) - {"next"}
 # A statement that may change an object: an assignment through one, or a call made for its effect.
 _CHANGES_STATE = re.compile(
     r"(?!(?:return|if|elif|assert|for|while|with|raise)\b)"
@@ -55,6 +45,7 @@ class Signs:
             owner.name for owner, _ in module.routines if owner and "Module" in owner.header.code
         )
         self._tables = module.tables
+        self._loops = LoopSigns(module)
         self._sizes = SizeSigns(module, max_layer_bytes)
 
     def can_hold_finding(self, block: Block, owner: Block | None) -> bool:
@@ -71,7 +62,7 @@ class Signs:
             return self._may_change_state(owner, block, set())
         if block.kind == "other" and "forward" in words:
             return True
-        if not _has_loop(block):
+        if not self._loops.has_step(block):
             return False
         if owner and (block.name == "__init__" or "forward" in owner.methods):
             signs = _CONSTRUCTOR_STEP_SIGNS if block.name == "__init__" else _STEP_SIGNS
@@ -95,18 +86,3 @@ class Signs:
             elif constructor is None or name not in constructor.words:
                 return True
         return False
-
-
-def _has_loop(block: Block) -> bool:
-    """A loop that calls nothing but built-in functions does not count."""
-    if not block.words & {"for", "while"}:
-        return False
-    for line in block.source.lines[block.first : block.stop]:
-        code = line.code
-        if ("for" in code or "while" in code) and _LOOP.search(code):
-            body = line.block.code if code.startswith(("for", "while", "async")) else code
-            if ")(" in body or "](" in body or set(CALLED.findall(body)) - _HARMLESS_CALLS:
-                return True
-            if body is not code and any(map(LOADER_NAME.fullmatch, WORD.findall(code))):
-                return True
-    return False
