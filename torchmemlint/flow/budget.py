@@ -11,6 +11,8 @@ from torchmemlint.syntax.outline import Block
 
 MAX_DEPTH = 10
 MAX_STATEMENTS = 5000
+# How often a long function is followed, for calls that give it no graph.
+MAX_VISITS = 3
 # For one call into another file: while a step runs, and while things are being set up.
 MAX_DEPTH_ABROAD = {True: 5, False: 2}
 MAX_STATEMENTS_ABROAD = {True: 250, False: 60}
@@ -52,7 +54,7 @@ def allows(m: Machine, function: Value, arguments: Arguments) -> bool:
         return False
     if block is None:
         return True
-    if any(word in block.decorator_code for word in _NOT_FOLLOWED):
+    if block.decorator_code and any(word in block.decorator_code for word in _NOT_FOLLOWED):
         return False
     # One level of recursion is enough to see what a helper does to the members of a tuple.
     recursion = sum(caller.line is block.header for caller in m.stack)
@@ -65,6 +67,8 @@ def allows(m: Machine, function: Value, arguments: Arguments) -> bool:
     is_hot = not m.is_earlier and (
         is_in_step(m) or m.trains or any(value.source for value in arguments.all())
     )
+    if _is_worn_out(m, block, arguments):
+        return False
     if not is_hot and not _may_matter_before_steps(m, function, block, arguments):
         return False
     if function.scope.module is main:
@@ -75,6 +79,23 @@ def allows(m: Machine, function: Value, arguments: Arguments) -> bool:
         return True
     depth = sum(caller.line.source is not main.source for caller in m.stack)
     return m.spent_abroad < MAX_STATEMENTS_ABROAD[is_hot] and depth < MAX_DEPTH_ABROAD[is_hot]
+
+
+def charge(m: Machine, block: Block | None) -> None:
+    """For a call that is about to be followed."""
+    m.visits[block] += 1
+    if m.frame.module is m.project.main:
+        m.spent_abroad = 0
+
+
+def _is_worn_out(m: Machine, block: Block, arguments: Arguments) -> bool:
+    return (
+        m.visits[block] >= MAX_VISITS
+        and _length(block) > _SHORT_LINES
+        and block.name != "forward"
+        and block.words.isdisjoint(("backward", "grad"))
+        and not any(value.source or value.hint for value in arguments.all())
+    )
 
 
 def _may_matter_before_steps(m: Machine, function: Value, block: Block, arguments: Arguments) -> bool:

@@ -13,6 +13,8 @@ from torchmemlint.flow.values import UNSET, Frame, Value
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 from torchmemlint.syntax import nodes as n
 
+# People give tensors to a parameter that they annotate as a float.
+_SIMPLE_TYPES = ("int", "bool", "str", "float")
 _WORTH_A_VISIT = frozenset({"load", "empty_cache", "cuda", "backward", "LBFGS"})
 
 
@@ -44,8 +46,7 @@ def follow(
     frame.receiver = function.bound[0].identity if function.bound and function.cls else None
     if block and scope.module is m.project.main and not m.is_earlier:
         m.entered[block] = m.entered.get(block, False) or budget.is_in_step(m)
-    if m.frame.module is m.project.main:
-        m.spent_abroad = 0
+    budget.charge(m, block)
     grad = function.grad if function.grad is not UNSET else decorated_grad(m, code, scope)
     context = m.context._replace(frame=frame)
     with m.within(context if grad is UNSET else context._replace(grad=grad)):
@@ -104,6 +105,8 @@ def _bind(m: Machine, code: n.Function, arguments: Arguments, scope: Frame) -> N
             value = keywords.pop(param.name)
         elif arguments.spread:
             value = containers.unseen_member(m, containers.bundle(m, arguments.spread[0]), param.name)
+        elif isinstance(param.default, n.Const):
+            value = m.constant(param.default.value)
         elif param.default:
             with m.earlier(scope):
                 value = m.evaluate(param.default)
@@ -116,19 +119,14 @@ def _bind(m: Machine, code: n.Function, arguments: Arguments, scope: Frame) -> N
 
 
 def _apply_annotation(m: Machine, value: Value, annotation: n.Expr, scope: Frame) -> None:
-    if isinstance(annotation, n.Index) and n.last_name(annotation.value) == "Optional":
-        annotation = annotation.index
-    elif isinstance(annotation, n.Binary) and isinstance(annotation.right, n.Const):
-        annotation = annotation.left
-    if not n.dotted(annotation):
+    if isinstance(annotation, n.Name) and annotation.id in _SIMPLE_TYPES:
+        value.kind = value.kind if value.source or annotation.id == "float" else Kind.PLAIN
         return
     with m.earlier(scope):
         declared = m.evaluate(annotation)
     name = declared.path.rpartition(".")[2]
     if declared.kind is Kind.CLASS and not value.parents:
         value.declared = declared
-    elif declared.path.startswith("builtins.") and name in ("int", "bool", "str") and not value.source:
-        value.kind = Kind.PLAIN
     elif declared.path.startswith("torch."):
         kinds = {"Module": Kind.MODULE, "DataLoader": Kind.LOADER, "Optimizer": Kind.OPTIMIZER}
         value.kind = kinds.get(name, Kind.TENSOR if name.endswith("Tensor") else Kind.UNKNOWN)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -62,6 +63,7 @@ class Machine(ABC):
         # Statements followed inside calls, which is what the budget limits.
         self.spent = 0
         self.spent_abroad = 0
+        self.visits: Counter[Block | None] = Counter()
         # The entry point runs a backward pass itself, so all of it may be a step.
         self.trains = False
         # How many times over the current statement is followed, by loops taken member by member.

@@ -64,8 +64,10 @@ def variable(m: Machine, name: str) -> Cell:
 
 def global_value(m: Machine, module: Module, name: str) -> Value | None:
     scope = m.scope_of(module)
-    if name in scope.cells and (found := m.read(scope.cells[name])):
+    if (known := scope.cells.get(name)) and (found := m.read(known)):
         return found
+    if name not in module.binders and not module.star_imports:
+        return None
     if (module, name) in m.unresolved or m.pending_lookups >= _MAX_PENDING_LOOKUPS:
         return None
     m.unresolved.add((module, name))
@@ -170,10 +172,14 @@ def member_of(m: Machine, whole: Value, name: str) -> Value:
         is_package = os.path.basename(module.path) == "__init__.py"
         return within_package(m, whole.scope, name) if is_package else m.unknown(name)
     dotted = f"{whole.path}.{name}"
-    if dotted.startswith("torch."):
+    if dotted.startswith(("torch.nn.modules", "torch.autograd")):
         return m.library(_SYNONYMS.sub(lambda match: ".".join(match[0].split(".")[:2]), dotted))
     # A folder with no __init__.py looks like a library until one of its files is named.
-    submodule = None if dotted.startswith(("builtins.", "numpy.")) else m.project.find(m.frame.module, dotted)
+    submodule = (
+        None
+        if dotted.startswith(("torch.", "builtins.", "numpy."))
+        else m.project.find(m.frame.module, dotted)
+    )
     return namespace(m, submodule) if submodule else m.library(dotted)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import libcst as cst
@@ -34,10 +33,13 @@ class ExpressionLowering:
         return node
 
     def expression(self, node: cst.CSTNode) -> n.Expr:
-        if type(node) is cst.Name:
-            return self._atom(self.spelling(node), node)
-        lower = _EXPRESSIONS.get(type(node).__name__)
-        return self.stamp(lower(self, node) if lower else n.Unknown(), node)
+        if type(node) is not cst.Name:
+            lower = _EXPRESSIONS.get(type(node).__name__)
+            return self.stamp(lower(self, node) if lower else n.Unknown(), node)
+        spelling = self.spelling(node)
+        if spelling.isidentifier() and spelling not in _CONSTANTS:
+            return self.stamp(n.Name(spelling), node)
+        return self._atom(spelling, node)
 
     def spelling(self, node: cst.Name) -> str:
         return node.value if self.atoms is None else self.atoms[int(node.value[1:])]
@@ -61,7 +63,7 @@ class ExpressionLowering:
             n.Param(
                 self.spelling(param.name),
                 self.optional(param.default),
-                self.optional(param.annotation.annotation if param.annotation else None),
+                self._class_in(param.annotation.annotation) if param.annotation else None,
                 star,
             )
             for star, group in groups
@@ -69,9 +71,21 @@ class ExpressionLowering:
             if isinstance(param, cst.Param)
         ]
 
+    def _class_in(self, annotation: cst.CSTNode) -> n.Expr | None:
+        """`A` for the annotations `A`, `Optional[A]` and `A | None`."""
+        if isinstance(annotation, cst.Subscript):
+            index = annotation.slice[0].slice
+            if n.last_name(self.expression(annotation.value)) != "Optional" or not isinstance(
+                index, cst.Index
+            ):
+                return None
+            annotation = index.value
+        named = self.expression(annotation)
+        if isinstance(named, n.Binary) and isinstance(named.right, n.Const):
+            named = named.left
+        return named if n.dotted(named) else None
+
     def _atom(self, spelling: str, origin: cst.CSTNode) -> n.Expr:
-        if spelling.isidentifier() and spelling not in _CONSTANTS:
-            return self.stamp(n.Name(spelling), origin)
         if spelling[-1] in "'\"":
             return self.stamp(_string(spelling), origin)
         if spelling[0] in ".0123456789":
@@ -179,10 +193,11 @@ class ExpressionLowering:
 
 
 def _number(spelling: str) -> n.Expr:
-    for convert in (lambda digits: int(digits, 0), float):
-        with suppress(ValueError):
-            return n.Const(convert(spelling))
-    return n.Unknown()
+    try:
+        is_integer = spelling.replace("_", "").isdecimal() or spelling[1:2] in ("x", "X", "o", "O", "b", "B")
+        return n.Const(int(spelling, 0) if is_integer else float(spelling))
+    except ValueError:
+        return n.Unknown()
 
 
 def _string(spelling: str) -> n.Expr:

@@ -162,6 +162,7 @@ class Unknown(Expr):
 class Param:
     name: str
     default: Expr | None
+    # The dotted name of the class that it is annotated with.
     annotation: Expr | None
     # "*" and "**" collect the remaining arguments; "=" is keyword-only.
     star: str

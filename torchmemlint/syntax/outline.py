@@ -20,10 +20,14 @@ _PUNCTUATION_TO_BLANKS = str.maketrans(dict.fromkeys(string.punctuation.replace(
 _BRACKET_OR_LINE_END = re.compile(r"\\\n|[()\n]")
 _DEFINITION = re.compile(r"(?:async[\s\\]+)?(def|class)[\s\\]+([^\s(\[:\\]+)")
 _CLAUSE = re.compile(r"(?:elif|else|except|finally)\b")
-# A docstring, a bare annotation, a command-line option, or a message or assertion that calls nothing.
+_PLAIN_CALL = "|".join(
+    rf"(?<=\b{name})" for name in ("len", "int", "str", "float", "item", "size", "format", "isinstance")
+)
+_CALLS_NOTHING = rf"[^(;]*(?:(?:(?<=[,=(\[{{%] )|(?<=[=(\[{{])|{_PLAIN_CALL})\([^(;]*)*"
+# A docstring, a bare annotation, a command-line option, or a message or assertion that calls nothing of note.
 _INERT = re.compile(
-    r"""r?"\s*|\(+\w+\)+\s*:[^=;]*|\w+\.add_argument\([^;]*|assert\b[^(;]*"""
-    r"""|(?:print|\w*log(?:ger|ging)\.(?:debug|info|warning|error)|warnings\.warn)\([^(;]*"""
+    rf"""r?"\s*|\(+\w+\)+\s*:[^=;]*|\w+\.add_argument\([^;]*|assert\b{_CALLS_NOTHING}"""
+    rf"""|(?:print|\w*log(?:ger|ging)\.(?:debug|info|warning|error)|warnings\.warn)\({_CALLS_NOTHING}"""
 )
 _RAISE = re.compile(r"raise\b[^;]*")
 _BINDING = re.compile(
