@@ -11,7 +11,7 @@ from pathlib import Path
 
 from measuring import CHECK, Cost, measure
 
-from torchmemlint.settings import SettingsFinder
+from torchmemlint.settings.finder import SettingsFinder
 from torchmemlint.source.discovery import discover
 
 PARSE = """

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from torchmemlint.engine.results import Report
 from torchmemlint.findings import Finding, SourceError
-from torchmemlint.settings import SettingsFinder
+from torchmemlint.settings.finder import SettingsFinder
 
 
 def check_source(

@@ -49,7 +49,7 @@ class Plugin:
 
     def _problems(self) -> list[tuple[int, int, str]]:
         from torchmemlint.engine.linter import Linter
-        from torchmemlint.settings import SettingsFinder
+        from torchmemlint.settings.finder import SettingsFinder
         from torchmemlint.source.discovery import is_excluded
         from torchmemlint.source.script import Script
 

@@ -3,7 +3,8 @@ import textwrap
 
 import pytest
 
-from torchmemlint.confirm.places import Places, holders_of
+from torchmemlint.confirm.holders import holders_of
+from torchmemlint.confirm.places import Places
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 from tooling.programs import LEAKY
 
-from torchmemlint.settings import SettingsFinder
+from torchmemlint.settings.finder import SettingsFinder
 from torchmemlint.source.discovery import discover
 from torchmemlint.source.disk import relative_path
 

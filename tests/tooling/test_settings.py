@@ -2,7 +2,8 @@ import pytest
 from tooling.programs import LEAKY, LEAKY_AND_SLOW
 
 from torchmemlint.catalogue import RULES
-from torchmemlint.settings import SettingsError, SettingsFinder
+from torchmemlint.settings import SettingsError
+from torchmemlint.settings.finder import SettingsFinder
 
 ALL = set(RULES)
 

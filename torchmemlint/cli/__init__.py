@@ -10,7 +10,8 @@ from importlib import import_module
 
 from torchmemlint import __version__
 from torchmemlint.cli.streams import USAGE_ERROR, complain, emit
-from torchmemlint.settings import SettingsError, suggestion
+from torchmemlint.settings import SettingsError
+from torchmemlint.settings.selectors import suggestion
 
 _COMMANDS = {
     "check": "report memory leaks in files and folders",

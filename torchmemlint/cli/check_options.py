@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 
-from torchmemlint.settings import LEVELS, SettingsFinder
+from torchmemlint.settings import LEVELS
+from torchmemlint.settings.finder import SettingsFinder
 
 FORMATS = ("full", "concise", "json", "sarif", "github", "gitlab")
 _LIST_OPTIONS = ("select", "extend_select", "ignore", "exclude", "extend_exclude")

@@ -7,7 +7,8 @@ import sys
 
 from torchmemlint.catalogue import RULES
 from torchmemlint.cli.streams import emit
-from torchmemlint.settings import SettingsError, code_prefix, unknown_rule
+from torchmemlint.settings import SettingsError
+from torchmemlint.settings.selectors import code_prefix, unknown_rule
 
 
 def main(argv: list[str]) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torchmemlint.confirm.child.instrument import COMPREHENSIONS, FUNCTIONS, LOOPS, extent, position
 from torchmemlint.confirm.child.plan import Position, Site
+from torchmemlint.confirm.holders import _receiver, holders_in, holders_of
 from torchmemlint.findings import SourceError, Span
 
 _STEP_CALLS = ("backward", "manual_backward", "zero_grad")
@@ -107,7 +108,7 @@ class Places:
         elif repeating is None:
             repeating = inside or self._step_of(statement)
         calls = [node for node in around if isinstance(node, ast.Call) or gauge == "cache"]
-        holders = _safe_holders(holder) or holders_of(inner.body if inner else statement)
+        holders = holders_in(holder) or holders_of(inner.body if inner else statement)
         return Site(
             number,
             path,
@@ -227,53 +228,3 @@ def _aligned(old: Places, new: Places) -> dict[ast.stmt, ast.stmt]:
             for line in difflib.get_close_matches(text, candidates, 1, 0):
                 pairs[node] = candidates[line]
     return pairs
-
-
-def holders_of(node: ast.AST) -> tuple[str, ...]:
-    """What a statement stores into: its targets, or its call's receiver, or else the names that it uses."""
-    if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
-        pending = list(node.targets) if isinstance(node, ast.Assign) else [node.target]
-        for target in pending:
-            pending += getattr(target, "elts", [target.value] if isinstance(target, ast.Starred) else [])
-        found = [text for target in pending if (text := _stable(target))]
-    else:
-        names = (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
-        found = _receiver(node) or list(names)
-    return tuple(dict.fromkeys(found))
-
-
-def _receiver(node: ast.AST) -> list[str]:
-    call = node.value if isinstance(node, ast.Expr) else node
-    if (
-        isinstance(call, ast.Call)
-        and isinstance(call.func, ast.Attribute)
-        and (text := _stable(call.func.value))
-    ):
-        return [text]
-    return []
-
-
-def _safe_holders(text: str | None) -> tuple[str, ...]:
-    try:
-        expression = ast.parse(text or "", mode="eval").body
-    except SyntaxError:
-        return ()
-    parts = expression.elts if isinstance(expression, ast.Tuple) else [expression]
-    return tuple(stable for part in parts if (stable := _stable(part)))
-
-
-def _stable(node: ast.expr) -> str | None:
-    """The longest start of an expression that calls nothing and names the same place at every step."""
-    chain = [node]
-    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
-        node = getattr(node.func, "value", node.func) if isinstance(node, ast.Call) else node.value
-        chain.append(node)
-    if not isinstance(chain[-1], ast.Name):
-        return None
-    while len(chain) > 1:
-        longer = chain[-2]
-        has_key = isinstance(longer, ast.Subscript) and isinstance(getattr(longer.slice, "value", None), str)
-        if not (has_key or isinstance(longer, ast.Attribute)):
-            break
-        chain.pop()
-    return ast.unparse(chain[-1])

@@ -9,7 +9,7 @@ from torchmemlint.engine.baseline import Baseline, match, read_baseline
 from torchmemlint.engine.identity import identities
 from torchmemlint.engine.results import Analysis
 from torchmemlint.findings import Finding
-from torchmemlint.settings import SettingsFinder
+from torchmemlint.settings.finder import SettingsFinder
 from torchmemlint.source.files import ProjectFiles
 from torchmemlint.source.patterns import matches
 

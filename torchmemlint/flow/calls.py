@@ -8,9 +8,10 @@ from torchmemlint.flow import classes, containers, functions, methods, modules, 
 from torchmemlint.flow.joins import branch, either
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.opaque import unseen_call
+from torchmemlint.flow.sites import Guard
 from torchmemlint.flow.tags import Kind, Op
 from torchmemlint.flow.torch_library import call_library, wrap_in_mode
-from torchmemlint.flow.values import UNSET, Guard, Value, alternatives
+from torchmemlint.flow.values import UNSET, Value, alternatives
 from torchmemlint.knowledge import frameworks
 from torchmemlint.knowledge.conventions import LOSS_NAME, MEASURE_NAME, MODEL_NAME, RIVAL_ALIASES
 from torchmemlint.syntax import nodes as n

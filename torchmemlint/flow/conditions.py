@@ -7,8 +7,9 @@ from collections.abc import Callable
 from torchmemlint.flow import names, tensors
 from torchmemlint.flow.joins import branch
 from torchmemlint.flow.machine import Machine
+from torchmemlint.flow.sites import Guard
 from torchmemlint.flow.tags import Kind, Op
-from torchmemlint.flow.values import UNSET, Guard, Value
+from torchmemlint.flow.values import UNSET, Value
 from torchmemlint.syntax import nodes as n
 
 _TYPES = {

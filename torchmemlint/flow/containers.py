@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Machine
+from torchmemlint.flow.sites import Loop
 from torchmemlint.flow.tags import Kind, Link, Op
-from torchmemlint.flow.values import CONTAINERS, DATA_KINDS, UNSET, Cell, Loop, Value, alternatives
+from torchmemlint.flow.values import CONTAINERS, DATA_KINDS, UNSET, Cell, Value, alternatives
 from torchmemlint.knowledge.conventions import LIVE_OUTPUTS
 
 _MAX_MEMBERS = 48

@@ -9,10 +9,11 @@ from torchmemlint.flow.gate import Gate
 from torchmemlint.flow.interpreter import Interpreter
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.project import Project
+from torchmemlint.flow.sites import Context
 from torchmemlint.flow.steps import repeat
 from torchmemlint.flow.tags import Kind
 from torchmemlint.flow.trace import Trace
-from torchmemlint.flow.values import CONTAINERS, Context, Value, alternatives
+from torchmemlint.flow.values import CONTAINERS, Value, alternatives
 from torchmemlint.knowledge import frameworks
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 from torchmemlint.knowledge.frameworks import Hook

@@ -7,11 +7,12 @@ from functools import cached_property
 from torchmemlint.flow.growth import Growth, GrowthFinder
 from torchmemlint.flow.leaks import Leak, LeakFinder
 from torchmemlint.flow.need import Need
-from torchmemlint.flow.project import Module
+from torchmemlint.flow.python_module import Module
 from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.roles import Roles
+from torchmemlint.flow.sites import Loop, Site, call_stack
 from torchmemlint.flow.trace import Keep, Trace
-from torchmemlint.flow.values import Loop, Site, Value, call_stack
+from torchmemlint.flow.values import Value
 from torchmemlint.syntax import nodes as n
 
 

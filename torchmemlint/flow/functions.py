@@ -7,9 +7,10 @@ from torchmemlint.flow.grad_mode import decorated_grad, grad_switch
 from torchmemlint.flow.joins import either, merge
 from torchmemlint.flow.machine import Arguments, Exits, Machine
 from torchmemlint.flow.opaque import unseen_call
+from torchmemlint.flow.sites import Frame
 from torchmemlint.flow.tags import Kind
 from torchmemlint.flow.trace import Backward
-from torchmemlint.flow.values import UNSET, Frame, Value
+from torchmemlint.flow.values import UNSET, Value
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 from torchmemlint.syntax import nodes as n
 

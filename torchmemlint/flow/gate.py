@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
-from torchmemlint.flow.project import Module
+from torchmemlint.flow.python_module import Module
 from torchmemlint.flow.signs import Signs
 from torchmemlint.knowledge import frameworks
 from torchmemlint.syntax.outline import Block

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from torchmemlint.flow.machine import Machine
+from torchmemlint.flow.sites import Frame
 from torchmemlint.flow.tags import Kind
-from torchmemlint.flow.values import UNSET, Frame, GradMode, Value, alternatives
+from torchmemlint.flow.values import UNSET, GradMode, Value, alternatives
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 from torchmemlint.syntax import nodes as n
 

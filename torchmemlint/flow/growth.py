@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from torchmemlint.flow.need import Fate, Need, shared_name
 from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.roles import Role, Roles
+from torchmemlint.flow.sites import Loop
 from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Store
-from torchmemlint.flow.values import Loop, Value
+from torchmemlint.flow.values import Value
 
 _READS_ALL = ("tolist", "numpy")
 _WHOLE = (Op.JOIN, Op.CONVERT, Op.DETACH, Op.CARRY)

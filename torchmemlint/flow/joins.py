@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from torchmemlint.flow.machine import Changes, Machine
+from torchmemlint.flow.sites import Guard
 from torchmemlint.flow.tags import Kind, Link, Op
-from torchmemlint.flow.values import DATA_KINDS, UNSET, Guard, Value
+from torchmemlint.flow.values import DATA_KINDS, UNSET, Value
 
 
 def either(m: Machine, options: Sequence[Value], guard: object = None) -> Value:

@@ -9,9 +9,10 @@ from typing import Literal
 
 from torchmemlint.flow.need import Fate, Need, shared_name
 from torchmemlint.flow.roles import Role, Roles
+from torchmemlint.flow.sites import Loop, Site, call_stack
 from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Keep, Release, Store, Trace
-from torchmemlint.flow.values import Loop, Site, Value, call_stack
+from torchmemlint.flow.values import Value
 from torchmemlint.syntax import nodes as n
 
 _MAX_SEARCH = 2000

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 
-from torchmemlint.flow.project import Module
+from torchmemlint.flow.python_module import Module
 from torchmemlint.knowledge import tensor_ops
 from torchmemlint.knowledge.conventions import DATA_PACKAGES, LOADER_NAME
 from torchmemlint.syntax.outline import WORD, Block

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from torchmemlint.flow import container_methods, containers, names, stores
 from torchmemlint.flow.conditions import choose
 from torchmemlint.flow.machine import Exits, Machine
+from torchmemlint.flow.sites import Frame, Loop
 from torchmemlint.flow.steps import rejoin, run_loop
 from torchmemlint.flow.tags import Kind, Op
-from torchmemlint.flow.values import UNSET, Frame, Loop, Value, alternatives
+from torchmemlint.flow.values import UNSET, Value, alternatives
 from torchmemlint.knowledge.conventions import LOADER_NAME
 from torchmemlint.syntax import nodes as n
 

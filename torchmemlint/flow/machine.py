@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torchmemlint.findings import SourceError
-from torchmemlint.flow.project import Module, Project
+from torchmemlint.flow.project import Project
+from torchmemlint.flow.python_module import Module
+from torchmemlint.flow.sites import Context, Frame, Loop, Site
 from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Escape, Operation, Trace
-from torchmemlint.flow.values import CONTAINERS, DATA_KINDS, UNSET, Cell, Context, Frame, Loop, Site, Value
+from torchmemlint.flow.values import CONTAINERS, DATA_KINDS, UNSET, Cell, Value
 from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax.outline import Block, Line
 

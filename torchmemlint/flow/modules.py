@@ -5,9 +5,10 @@ from __future__ import annotations
 from torchmemlint.flow import budget, classes, containers, functions, hooks, tensors
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.opaque import is_frozen
+from torchmemlint.flow.sites import enclosing_loops
 from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Forward
-from torchmemlint.flow.values import CONTAINERS, Cell, Value, alternatives, enclosing_loops, owners
+from torchmemlint.flow.values import CONTAINERS, Cell, Value, alternatives, owners
 from torchmemlint.knowledge import frameworks, layers
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 

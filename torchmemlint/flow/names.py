@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Machine
-from torchmemlint.flow.project import Module
+from torchmemlint.flow.python_module import Module
+from torchmemlint.flow.sites import Frame
 from torchmemlint.flow.tags import Kind, Op
-from torchmemlint.flow.values import Cell, Frame, Value
+from torchmemlint.flow.values import Cell, Value
 from torchmemlint.knowledge import layers, tensor_ops
 from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax.outline import Block

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from functools import cached_property
 
-from torchmemlint.flow.project import Module
+from torchmemlint.flow.python_module import Module
 from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.roles import PER_BATCH, Role, Roles
+from torchmemlint.flow.sites import Frame, Loop, Site, enclosing_loops
 from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Backward, Trace
-from torchmemlint.flow.values import Frame, Loop, Site, Value, enclosing_loops, owners
+from torchmemlint.flow.values import Value, owners
 from torchmemlint.knowledge import frameworks
 from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax.outline import Block

@@ -8,8 +8,9 @@ from functools import lru_cache
 from torchmemlint.flow import autograd, classes, containers, functions, modules, names, tensors
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Arguments, Machine
+from torchmemlint.flow.sites import Frame
 from torchmemlint.flow.tags import Kind, Link, Op
-from torchmemlint.flow.values import Cell, Frame, Value, alternatives
+from torchmemlint.flow.values import Cell, Value, alternatives
 from torchmemlint.knowledge import layers, tensor_ops
 from torchmemlint.knowledge.tensor_ops import Effect
 from torchmemlint.syntax import nodes as n

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TypeVar
 
+from torchmemlint.flow.sites import Frame, Loop
 from torchmemlint.flow.tags import Kind, Link
 from torchmemlint.flow.trace import Backward, Escape, Trace
-from torchmemlint.flow.values import Frame, Loop, Value
+from torchmemlint.flow.values import Value
 
 T = TypeVar("T")
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from enum import Enum, auto
 
+from torchmemlint.flow.sites import Context, Loop, enclosing_loops
 from torchmemlint.flow.tags import Kind
 from torchmemlint.flow.trace import Trace
-from torchmemlint.flow.values import Context, Loop, enclosing_loops
 from torchmemlint.knowledge import frameworks
 
 # A loop of fewer rounds is over parts, such as heads or crops; or, if it trains, too short to matter.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from torchmemlint.flow.loop_signs import LoopSigns
-from torchmemlint.flow.project import Module
+from torchmemlint.flow.python_module import Module
 from torchmemlint.flow.size_signs import SizeSigns
 from torchmemlint.knowledge import frameworks, layers
 from torchmemlint.knowledge.conventions import LOADER_NAME

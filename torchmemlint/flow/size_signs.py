@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import cached_property
 
-from torchmemlint.flow.project import Module
+from torchmemlint.flow.python_module import Module
 from torchmemlint.knowledge.conventions import DATA_PACKAGES
 from torchmemlint.knowledge.layers import SIZINGS
 from torchmemlint.syntax.outline import WORD, Block

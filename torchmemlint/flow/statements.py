@@ -8,12 +8,13 @@ from typing import Any
 
 from torchmemlint.flow import container_methods, containers, functions, loops, names, stores, tensors
 from torchmemlint.flow.conditions import choose
-from torchmemlint.flow.expressions import binary
 from torchmemlint.flow.grad_mode import grad_set_by
 from torchmemlint.flow.joins import branch
 from torchmemlint.flow.machine import Machine
+from torchmemlint.flow.operators import binary
+from torchmemlint.flow.sites import Context, Guard
 from torchmemlint.flow.tags import Kind, Op
-from torchmemlint.flow.values import UNSET, Context, Guard, Value, alternatives
+from torchmemlint.flow.values import UNSET, Value, alternatives
 from torchmemlint.syntax import nodes as n
 
 

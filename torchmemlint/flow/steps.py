@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torchmemlint.flow import containers
 from torchmemlint.flow.joins import merge
 from torchmemlint.flow.machine import Changes, Exits, Machine
-from torchmemlint.flow.values import Context, Loop
+from torchmemlint.flow.sites import Context, Loop
 from torchmemlint.knowledge.frameworks import Hook
 from torchmemlint.syntax import nodes as n
 

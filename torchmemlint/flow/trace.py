@@ -6,7 +6,8 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from torchmemlint.flow.values import Cell, Frame, Loop, Place, Site, Value
+from torchmemlint.flow.sites import Frame, Loop, Site
+from torchmemlint.flow.values import Cell, Place, Value
 from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax.outline import Block
 

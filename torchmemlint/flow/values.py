@@ -1,18 +1,15 @@
-"""Abstract values, the cells that hold them, and the places where they are made."""
+"""Abstract values, and the cells that hold them."""
 
 from __future__ import annotations
 
-import sys
-from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
+from torchmemlint.flow.sites import Frame, Loop, Site
 from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.syntax import nodes as n
 
 if TYPE_CHECKING:
-    from torchmemlint.flow.project import Module
-    from torchmemlint.knowledge.frameworks import Hook
     from torchmemlint.syntax.outline import Block
 
 
@@ -26,89 +23,6 @@ GradMode = bool | None | _Unset
 Place = Literal["host", "device", "meta"]
 CONTAINERS = (Kind.LIST, Kind.DICT)
 DATA_KINDS = (Kind.UNKNOWN, Kind.TENSOR, Kind.PLAIN)
-
-
-class Guard(NamedTuple):
-    """A condition known to hold. An implied one is left over from an early `return` or `continue`."""
-
-    key: object
-    holds: bool
-    implied: bool = False
-
-
-@dataclass(eq=False)
-class Loop:
-    """A loop, a comprehension, or the repeated calling of a function by something out of sight."""
-
-    node: n.Node
-    frame: Frame
-    parent: Loop | None
-    guards: tuple[Guard, ...]
-    start: int
-    end: int = sys.maxsize
-    # "parts" runs over the pieces of one step: layers, parameters, the entries of a dict.
-    over: Literal["batches", "parts", "calls", "anything"] = "anything"
-    subject: n.Expr | None = None
-    loader: Value | None = None
-    count: int | None = None
-    # Which of the trace's values were made while it was followed.
-    made: slice = field(default_factory=lambda: slice(0))
-    hook: Hook | None = None
-    assigned: frozenset[str] = frozenset()
-    moves_items: bool = False
-    draws_batches: bool = False
-    # Along a dimension other than the batch's, such as time.
-    runs_along_tensor: bool = False
-    steps_environment: bool = False
-    carries: dict[Cell, Value] = field(default_factory=dict)
-
-    def spans(self, time: int) -> bool:
-        return self.start <= time <= self.end
-
-
-@dataclass(eq=False)
-class Frame:
-    """One activation of a function, or a module's top level."""
-
-    module: Module
-    function: n.Function | None = None
-    enclosing: Frame | None = None
-    # Where it was called from.
-    caller: Site | None = None
-    start: int = 0
-    end: int = sys.maxsize
-    receiver: Value | None = None
-    owner_class: Value | None = None
-    in_forward: bool = False
-    is_hook: bool = False
-    # Statements with a branch that was skipped for a constant, which another caller may set otherwise.
-    specialised: list[n.Stmt] = field(default_factory=list)
-    yielded: Value | None = None
-    cells: dict[str, Cell] = field(default_factory=dict)
-    outer_names: set[str] = field(default_factory=set)
-    seen: dict[n.Expr, Value] = field(default_factory=dict)
-
-
-class Context(NamedTuple):
-    frame: Frame
-    loop: Loop | None = None
-    guards: tuple[Guard, ...] = ()
-    # None when it depends on something unknown.
-    grad: bool | None = True
-    default_place: Place | None = "host"
-
-
-class Site(NamedTuple):
-    """A moment of the analysis: the code, the statement around it, and the circumstances."""
-
-    node: n.Node
-    statement: n.Stmt
-    context: Context
-    time: int
-
-    @property
-    def frame(self) -> Frame:
-        return self.context.frame
 
 
 class Cell:
@@ -306,21 +220,3 @@ def owners(value: Value) -> list[Value]:
     while chain[-1].owner and chain[-1].owner not in chain:
         chain.append(chain[-1].owner)
     return chain
-
-
-def enclosing_loops(context: Context) -> list[Loop]:
-    """Innermost first."""
-    loops = []
-    loop = context.loop
-    while loop:
-        loops.append(loop)
-        loop = loop.parent
-    return loops
-
-
-def call_stack(site: Site) -> list[Site]:
-    """`site` and the calls that led to it, innermost first."""
-    sites = [site]
-    while caller := sites[-1].frame.caller:
-        sites.append(caller)
-    return sites

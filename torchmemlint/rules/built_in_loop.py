@@ -40,9 +40,9 @@ from collections.abc import Iterator
 from torchmemlint.flow.facts import Facts
 from torchmemlint.flow.modules import parts_of
 from torchmemlint.flow.roles import Role
+from torchmemlint.flow.sites import Loop, call_stack
 from torchmemlint.flow.tags import Kind, Op
 from torchmemlint.flow.trace import Operation, between
-from torchmemlint.flow.values import Loop, call_stack
 from torchmemlint.rules.reports import Report, quoted, repetition
 from torchmemlint.syntax import nodes as n
 

@@ -48,10 +48,11 @@ from collections.abc import Iterator
 from torchmemlint.findings import Fix
 from torchmemlint.flow.facts import Facts
 from torchmemlint.flow.roles import PER_BATCH, Role
+from torchmemlint.flow.sites import Loop
 from torchmemlint.flow.tags import Kind, Op
 from torchmemlint.flow.tensors import place_named_by
 from torchmemlint.flow.trace import Operation, between
-from torchmemlint.flow.values import Loop, Value
+from torchmemlint.flow.values import Value
 from torchmemlint.rules import edits
 from torchmemlint.rules.reports import Report
 from torchmemlint.syntax import nodes as n

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from torchmemlint.findings import Edit
-from torchmemlint.flow.project import Module
+from torchmemlint.flow.python_module import Module
 from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax import positions
 from torchmemlint.syntax.outline import Line, Source

@@ -43,8 +43,8 @@ from collections.abc import Iterator
 
 from torchmemlint.findings import Fix
 from torchmemlint.flow.facts import Facts
+from torchmemlint.flow.sites import Loop, Site, call_stack
 from torchmemlint.flow.trace import between
-from torchmemlint.flow.values import Loop, Site, call_stack
 from torchmemlint.rules import edits
 from torchmemlint.rules.reports import Report, repetition
 from torchmemlint.syntax import nodes as n

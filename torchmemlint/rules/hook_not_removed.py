@@ -44,9 +44,10 @@ from collections.abc import Iterator
 
 from torchmemlint.flow.facts import Facts
 from torchmemlint.flow.roles import Role
+from torchmemlint.flow.sites import Frame, Loop
 from torchmemlint.flow.tags import Kind, Op
 from torchmemlint.flow.trace import Operation
-from torchmemlint.flow.values import Frame, Loop, Value, alternatives
+from torchmemlint.flow.values import Value, alternatives
 from torchmemlint.rules.reports import Report, quoted, repetition
 from torchmemlint.syntax import nodes as n
 

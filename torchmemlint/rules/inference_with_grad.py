@@ -52,9 +52,10 @@ from torchmemlint.findings import Fix
 from torchmemlint.flow.facts import Facts
 from torchmemlint.flow.modules import parts_of
 from torchmemlint.flow.roles import PER_BATCH, Role
+from torchmemlint.flow.sites import Loop, Site, call_stack, enclosing_loops
 from torchmemlint.flow.tags import Kind, Op
 from torchmemlint.flow.trace import Forward, between
-from torchmemlint.flow.values import Loop, Site, Value, call_stack, enclosing_loops
+from torchmemlint.flow.values import Value
 from torchmemlint.knowledge import layers
 from torchmemlint.rules import edits, keeping
 from torchmemlint.rules.reports import Report, quoted, repetition

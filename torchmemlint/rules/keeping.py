@@ -8,9 +8,10 @@ from torchmemlint.findings import Fix, Level
 from torchmemlint.flow.facts import Facts
 from torchmemlint.flow.leaks import Leak
 from torchmemlint.flow.need import Fate, shared_name
+from torchmemlint.flow.sites import Frame, Site, call_stack, enclosing_loops
 from torchmemlint.flow.tags import Kind, Op
 from torchmemlint.flow.trace import between
-from torchmemlint.flow.values import CONTAINERS, Frame, Site, Value, call_stack, enclosing_loops
+from torchmemlint.flow.values import CONTAINERS, Value
 from torchmemlint.rules import edits
 from torchmemlint.rules.reports import Report, quoted, repetition
 from torchmemlint.syntax import nodes as n

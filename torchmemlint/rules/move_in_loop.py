@@ -41,9 +41,10 @@ from math import prod
 
 from torchmemlint.findings import Fix
 from torchmemlint.flow.facts import Facts
+from torchmemlint.flow.sites import Loop
 from torchmemlint.flow.tags import Kind, Op
 from torchmemlint.flow.trace import Move, between
-from torchmemlint.flow.values import Loop, Value
+from torchmemlint.flow.values import Value
 from torchmemlint.rules import edits
 from torchmemlint.rules.reports import Report, quoted, repetition
 from torchmemlint.syntax import nodes as n

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torchmemlint.catalogue import RULES
 from torchmemlint.findings import Finding, Fix, Level, Subject, TrailStep
-from torchmemlint.flow.values import Loop, Site
+from torchmemlint.flow.sites import Loop, Site
 from torchmemlint.syntax import nodes as n
 from torchmemlint.syntax import positions
 

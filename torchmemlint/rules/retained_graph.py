@@ -40,9 +40,10 @@ from collections.abc import Iterator
 
 from torchmemlint.findings import Fix
 from torchmemlint.flow.facts import Facts
+from torchmemlint.flow.sites import Loop
 from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Backward
-from torchmemlint.flow.values import Loop, Value
+from torchmemlint.flow.values import Value
 from torchmemlint.rules import edits, keeping
 from torchmemlint.rules.reports import Report, repetition
 from torchmemlint.syntax import nodes as n

@@ -10,7 +10,8 @@ from pygls.uris import to_fs_path
 from torchmemlint.engine.linter import Linter
 from torchmemlint.engine.results import Analysis, FileError
 from torchmemlint.findings import Finding
-from torchmemlint.settings import SettingsError, SettingsFinder
+from torchmemlint.settings import SettingsError
+from torchmemlint.settings.finder import SettingsFinder
 from torchmemlint.source.cells import Cells
 from torchmemlint.source.discovery import is_excluded, is_installed
 from torchmemlint.source.script import Script

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
-from torchmemlint.settings import SettingsFinder
+from torchmemlint.settings.finder import SettingsFinder
 from torchmemlint.source.patterns import IgnoreFile, excluded_by, ignored_by, matches, parts_below
 
 _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages", "__pypackages__"})

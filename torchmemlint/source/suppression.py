@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from torchmemlint.findings import Edit, Span
-from torchmemlint.settings import code_prefix, suggestion, unknown_rule
+from torchmemlint.settings.selectors import code_prefix, suggestion, unknown_rule
 from torchmemlint.source.lexing import Comment, LogicalLine, logical_lines
 
 _EVERY_RULE = "TML"

@@ -10,6 +10,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from torchmemlint.findings import Span
+from torchmemlint.syntax import inert
+from torchmemlint.syntax.logical_lines import logical_lines
 from torchmemlint.syntax.masking import mask
 
 if TYPE_CHECKING:
@@ -17,34 +19,13 @@ if TYPE_CHECKING:
 
 WORD = re.compile(r"[^\W\d]\w*")
 _PUNCTUATION_TO_BLANKS = str.maketrans(dict.fromkeys(string.punctuation.replace("_", ""), " "))
-_BRACKET_OR_LINE_END = re.compile(r"\\\n|[()\n]")
 _DEFINITION = re.compile(r"(?:async[\s\\]+)?(def|class)[\s\\]+([^\s(\[:\\]+)")
 _CLAUSE = re.compile(r"(?:elif|else|except|finally)\b")
-_PLAIN_CALL = "|".join(
-    rf"(?<=\b{name})" for name in ("len", "int", "str", "float", "item", "size", "format", "isinstance")
-)
-_CALLS_NOTHING = rf"[^(;]*(?:(?:(?<=[,=(\[{{%] )|(?<=[=(\[{{])|{_PLAIN_CALL})\([^(;]*)*"
-# A docstring, a bare annotation, a command-line option, or a message or assertion that calls nothing of note.
-_INERT = re.compile(
-    rf"""r?"\s*|\(+\w+\)+\s*:[^=;]*|\w+\.add_argument\([^;]*|assert\b{_CALLS_NOTHING}"""
-    rf"""|(?:print|\w*log(?:ger|ging)\.(?:debug|info|warning|error)|warnings\.warn)\({_CALLS_NOTHING}"""
-)
-_RAISE = re.compile(r"raise\b[^;]*")
 _BINDING = re.compile(
     r"(?:import|from)\b.*|(?:async\s+)?(?:def|class)\s+\w+|[^=]*=(?:\s*\w+\s*=(?!=))*", re.S
 )
 _BUILT_ATTRIBUTE = re.compile(r"self\.(\w+)\s*(?::[^=\n]*)?=\s*(?:[\w.]+\(|[\[{])")
 _IMPORT = re.compile(r"(?:import|from)\b")
-
-
-def _bracketed(levels: int) -> str:
-    return rf"\([^()]*(?:{_bracketed(levels - 1)}[^()]*)*\)" if levels else r"\([^()]*\)"
-
-
-# Indentation and a logical line. It stops short at a bracket that is too deep for it, or is never closed.
-_LINE = re.compile(
-    rf"(?:^|\f)([ \t]*)(?![ \t\f\n]|\\\n|\Z)([^(\n\\]*(?:(?:{_bracketed(5)}|\\\n?)[^(\n\\]*)*)", re.M
-)
 
 
 @dataclass(eq=False, slots=True)
@@ -68,11 +49,11 @@ class Line:
     @property
     def is_inert(self) -> bool:
         """Nothing in it can matter to the analysis, so it need not be parsed."""
-        return bool(_INERT.fullmatch(self.source.code, self.start, self.end))
+        return bool(inert.NO_EFFECT.fullmatch(self.source.code, self.start, self.end))
 
     @property
     def only_raises(self) -> bool:
-        return bool(_RAISE.fullmatch(self.source.code, self.start, self.end))
+        return bool(inert.ONLY_RAISES.fullmatch(self.source.code, self.start, self.end))
 
     @property
     def opens_block(self) -> bool:
@@ -98,7 +79,7 @@ class Source:
         self.path = path
         self.text = text
         self.code = mask(text)
-        self.lines = self._logical_lines()
+        self.lines = [Line(self, index, *line) for index, line in enumerate(logical_lines(self.code))]
         # The last entry ends every block.
         self._widths = [len(line.indent) for line in self.lines] + [-1]
         # Offsets of the nodes on a line, by their ordinals; filled only where a finding needs them.
@@ -146,27 +127,6 @@ class Source:
     @cached_property
     def _line_starts(self) -> list[int]:
         return [0, *(match.end() for match in re.finditer("\n", self.text))]
-
-    def _logical_lines(self) -> list[Line]:
-        lines: list[Line] = []
-        # With one kind of bracket there is less to count.
-        code = self.code.replace("[", "(").replace("{", "(").replace("]", ")").replace("}", ")")
-        end = 0
-        while match := _LINE.search(code, end):
-            start, end = match.span(2)
-            if code[end : end + 1] == "(":
-                end = _end_of_deep_line(code, end)
-            lines.append(Line(self, len(lines), start, end, match[1]))
-        return lines
-
-
-def _end_of_deep_line(code: str, position: int) -> int:
-    depth = 0
-    for token in _BRACKET_OR_LINE_END.finditer(code, position):
-        depth += {"(": 1, ")": -1}.get(token[0], 0)
-        if depth <= 0 and token[0] == "\n":
-            return token.start()
-    return len(code)
 
 
 class Block:

@@ -1,0 +1,104 @@
+"""The options of `torchmemlint confirm`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import re
+
+DEFAULT_STEPS = 40
+SNIPPET_SECONDS, PROGRAM_SECONDS = 60, 600
+_FEWEST_STEPS = 8
+_PLACE = re.compile(r"(.+?)(?::cell ?([0-9]+))?:([0-9]+)(?::[0-9]+)?")
+
+Place = tuple[str, int | None, int]
+
+
+def parse_options(argv: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    split = argv.index("--run") if "--run" in argv else len(argv)
+    own = argv[:split]
+    # `parse_intermixed_args` mishandles `--` before Python 3.13.
+    end = own.index("--") if "--" in own else len(own)
+    arguments = parser.parse_intermixed_args(own[:end])
+    arguments.paths += own[end + 1 :]
+    if split < len(argv) or arguments.run:
+        arguments.run = argv[split + 1 + (argv[split + 1 : split + 2] == ["--"]) :]
+        if not arguments.run or arguments.run[0].startswith("-"):
+            parser.error("--run comes last, followed by the command: --run python train.py")
+    if arguments.html and (
+        os.path.isdir(arguments.html) or arguments.html.lower().endswith((".py", ".ipynb"))
+    ):
+        parser.error(f"--html would overwrite {arguments.html!r}; give it a file such as report.html")
+    return arguments
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "torchmemlint confirm",
+        usage="%(prog)s [OPTION...] [PATH...] [--run COMMAND...]",
+        description="Run the flagged code, as snippets or in the real program, and measure its memory.",
+        epilog="Exit status: 1 if a finding is confirmed, 2 for bad input or a failed program, else 0.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument_group("what to confirm").add_argument
+    add("paths", nargs="*", metavar="PATH", help="the findings in these files and folders (default: .)")
+    add(
+        "--at",
+        action="append",
+        default=[],
+        type=_place,
+        metavar="FILE:LINE",
+        help="this line, flagged or not",
+    )
+    add("--select", action="append", metavar="RULES", help="only the findings of these rules")
+    add("--ignore", action="append", metavar="RULES", help="not the findings of these rules")
+
+    add = parser.add_argument_group("the experiment").add_argument
+    add("--run", metavar="COMMAND...", help="watch this program; all that follows is its command line")
+    add("--device", type=_device, default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    add("--steps", type=_steps, metavar="N", help=f"steps to measure (default: {DEFAULT_STEPS})")
+    limits = f"{SNIPPET_SECONDS} for each snippet, {PROGRAM_SECONDS} for a program"
+    add("--timeout", type=_seconds, metavar="SECONDS", help=f"default: {limits}")
+    add("--python", metavar="PATH", help="the Python that has torch (default: this one, or the command's)")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--output-format", choices=("full", "concise", "json"), default="full", help="default: full")
+    add("--html", metavar="FILE", help="also write a page with the code and its memory curves")
+
+    add = parser.add_argument_group("settings").add_mutually_exclusive_group().add_argument
+    add("--config", metavar="FILE", help="use this settings file for all paths")
+    add("--isolated", action="store_true", help="use no settings file")
+    return parser
+
+
+def _place(text: str) -> Place:
+    match = _PLACE.fullmatch(text)
+    if not match or not int(match[3]):
+        raise argparse.ArgumentTypeError(
+            f"expected FILE:LINE, or FILE:cellN:LINE for a notebook, not {text!r}"
+        )
+    return match[1], int(match[2]) if match[2] else None, int(match[3])
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch("auto|cpu|cuda(:[0-9]+)?", text):
+        raise argparse.ArgumentTypeError(f"expected auto, cpu, cuda or cuda:N, not {text!r}")
+    return text
+
+
+def _steps(text: str) -> int:
+    if not text.isdecimal() or int(text) < _FEWEST_STEPS:
+        raise argparse.ArgumentTypeError(f"a trend needs a whole number from {_FEWEST_STEPS}, not {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, not {text!r}")
+    return seconds
