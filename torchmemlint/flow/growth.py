@@ -12,6 +12,7 @@ from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.trace import Store
 from torchmemlint.flow.values import Value
 
+_MAX_SEARCH = 200
 _READS_ALL = ("tolist", "numpy")
 _WHOLE = (Op.JOIN, Op.CONVERT, Op.DETACH, Op.CARRY)
 
@@ -74,11 +75,27 @@ class GrowthFinder:
             return True
         if role is Role.FORWARD or (role is Role.OTHER and growth.loop in self._roles.around_batches):
             return False
-        may_have_graph = (piece.source or piece.doubt) and joined.link is not Link.DATA
+        may_have_graph = (
+            piece.source or piece.doubt or _is_from_argument(piece)
+        ) and joined.link is not Link.DATA
         if growth.fate is None and may_have_graph and self._reach.escapes(joined):
             return False
         is_seeded_empty = growth.seed is not None and 0 in (growth.seed.shape or ())
         return is_seeded_empty or growth.fate is not None or role is Role.BATCHES
+
+
+def _is_from_argument(piece: Value) -> bool:
+    """It is computed, graph and all, from something that was passed in before the loop."""
+    pending, seen = [piece], {piece}
+    while pending and len(seen) < _MAX_SEARCH:
+        value = pending.pop()
+        if value.op is Op.INPUT and value.kind in (Kind.UNKNOWN, Kind.TENSOR) and not value.parents:
+            return True
+        if value.link is Link.GRAPH and value.op is not Op.ITEM:
+            fresh = [parent for parent in value.parents if parent not in seen]
+            seen.update(fresh)
+            pending += fresh
+    return False
 
 
 def _is_read(carry: Value, joined: Value, loop: Loop, reach: Reach) -> bool:

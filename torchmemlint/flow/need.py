@@ -85,8 +85,7 @@ class Need:
         if not reach.escapes(holder) or self._is_trained(source, loop) or self._is_evaluated(source):
             return Fate.KEPT
         # A module's own method leaves the grad mode to its caller, as `forward` does.
-        is_of_module = loop.frame.receiver is not None and loop.frame.receiver.kind is Kind.MODULE
-        is_loss = is_of_module or self._is_returned_as_loss(holder)
+        is_loss = loop.frame.is_of_module or self._is_returned_as_loss(holder)
         return Fate.KEPT if role is Role.LOADER and not is_loss else None
 
     def _may_be_wanted(self, holder: Value, name: str) -> bool:

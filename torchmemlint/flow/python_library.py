@@ -232,7 +232,7 @@ def _table(handler: Handler, names: str) -> dict[str, Handler]:
 
 
 HANDLERS: dict[str, Handler] = {
-    **_table(_range, "builtins.range tqdm.trange tqdm.auto.trange"),
+    **_table(_range, "builtins.range six.moves.range six.moves.xrange tqdm.trange tqdm.auto.trange"),
     "itertools.count": lambda m, arguments: _range(m, Arguments()),
     **_table(
         _same,

@@ -5,7 +5,6 @@ from __future__ import annotations
 from enum import Enum, auto
 
 from torchmemlint.flow.sites import Context, Loop, enclosing_loops
-from torchmemlint.flow.tags import Kind
 from torchmemlint.flow.trace import Trace
 from torchmemlint.knowledge import frameworks
 
@@ -81,8 +80,7 @@ class Roles:
         if loop.moves_items and not loop.runs_along_tensor:
             return Role.BATCHES
         # A module's own methods make up its forward pass, whatever they are called.
-        receiver = loop.frame.receiver
-        if loop.runs_along_tensor or (receiver and receiver.kind is Kind.MODULE):
+        if loop.runs_along_tensor or loop.frame.is_of_module:
             return Role.PART
         return Role.BATCHES if loop.draws_batches else Role.OTHER
 

@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from torchmemlint.flow.tags import Kind
 from torchmemlint.syntax import nodes as n
 
 if TYPE_CHECKING:
@@ -73,6 +74,16 @@ class Frame:
     cells: dict[str, Cell] = field(default_factory=dict)
     outer_names: set[str] = field(default_factory=set)
     seen: dict[n.Expr, Value] = field(default_factory=dict)
+
+    @property
+    def is_of_module(self) -> bool:
+        """A method of a module, or of a class with a `forward` whose base is out of sight and may be one."""
+        if self.receiver is None or self.receiver.kind is Kind.MODULE:
+            return self.receiver is not None
+        ancestors = (self.receiver.cls.lineage if self.receiver.cls else None) or []
+        unseen = [base.path.partition(".")[0] for base in ancestors if base.kind is not Kind.CLASS]
+        has_forward = any(base.block and "forward" in base.block.methods for base in ancestors)
+        return has_forward and not sys.stdlib_module_names.issuperset(unseen)
 
 
 class Context(NamedTuple):

@@ -114,8 +114,7 @@ def _place(facts: Facts, event: Forward, sources: list[Value], loop: Loop) -> Si
         returns_graph = any(
             s in facts.reach.returned and facts.reach.returned[s].start <= frame.start for s in sources
         )
-        is_of_module = frame.receiver is not None and frame.receiver.kind is Kind.MODULE
-        if frame.start <= loop.start or not (returns_graph or is_of_module or not facts.is_own(site)):
+        if frame.start <= loop.start or not (returns_graph or frame.is_of_module or not facts.is_own(site)):
             return site if facts.is_own(site) else None
     return None
 
