@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import gc
 from importlib.util import find_spec
 
 from torchmemlint.cli.streams import USAGE_ERROR, complain
+from torchmemlint.engine.analyser import collect_garbage_rarely
 
 
 def main(argv: list[str]) -> int:
@@ -17,5 +19,8 @@ def main(argv: list[str]) -> int:
         return USAGE_ERROR
     from torchmemlint.server.protocol import serve
 
+    collect_garbage_rarely()
+    # Or a full collection would walk the protocol's thousands of classes in the middle of an edit.
+    gc.freeze()
     serve()
     return 0

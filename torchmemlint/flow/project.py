@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import OrderedDict
 from typing import Protocol
 
@@ -15,6 +16,8 @@ from torchmemlint.syntax.validity import read_source
 
 _MEMO_CHARACTERS = 2_500_000
 _IMPORT_HOPS = 3
+# The tables describe torch and its frameworks better than a checkout of their source would.
+_NEVER_FOLLOWED = sys.stdlib_module_names | frozenset(DESCRIBED_PACKAGES)
 
 
 class Files(Protocol):
@@ -34,6 +37,8 @@ class ModuleMemo:
         module = self._modules.pop(path, None)
         self._characters -= len(module.source.text) if module else 0
         if module is None or module.source.text != text:
+            if module:
+                module.source.discard()
             module = Module(read_source(path, text))
         self._modules[path] = module
         self._characters += len(text)
@@ -77,10 +82,15 @@ class Project:
         if self.main.uses_torch or self.main.uses_rival:
             return self.main.uses_torch
         seen, frontier = {self.main}, [self.main]
+        # Files in one folder mean the same module by the same import.
+        asked: set[tuple[str, int, str]] = set()
         for _ in range(_IMPORT_HOPS):
             importers, frontier = frontier, []
             for importer in importers:
                 for level, name in importer.imported:
+                    if (importer.folder, level, name) in asked:
+                        continue
+                    asked.add((importer.folder, level, name))
                     module = self.find(importer, name, level)
                     if module and module not in seen:
                         if module.uses_torch:
@@ -90,12 +100,11 @@ class Project:
         return False
 
     def _find_absolute(self, importer: Module, name: str) -> str | None:
-        # The tables describe these better than a checkout of their source would.
-        if name.partition(".")[0] in DESCRIBED_PACKAGES:
+        if name.partition(".")[0] in _NEVER_FOLLOWED:
             return None
-        if importer.path not in self._folders:
-            self._folders[importer.path] = imports.search_folders(importer.path, self._exists)
-        path = imports.find_absolute(name, self._folders[importer.path], self._exists)
+        if importer.folder not in self._folders:
+            self._folders[importer.folder] = imports.search_folders(importer.path, self._exists)
+        path = imports.find_absolute(name, self._folders[importer.folder], self._exists)
         if path is None and importer is not self.main:
             return self._find_absolute(self.main, name)
         return None if path == importer.path and not path.endswith("__init__.py") else path

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from functools import cached_property
 
@@ -22,6 +23,7 @@ class Module:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.path = source.path
+        self.folder = os.path.dirname(source.path)
 
     @cached_property
     def imported(self) -> list[tuple[int, str]]:
@@ -30,7 +32,7 @@ class Module:
         for dots, name, several in _IMPORT.findall("\n" + self.source.code):
             names = [part.split()[0] for part in several.split(",") if part.strip()] if several else [name]
             found += [(len(dots), name) for name in names]
-        return found
+        return list(dict.fromkeys(found))
 
     @cached_property
     def uses_torch(self) -> bool:

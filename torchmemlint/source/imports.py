@@ -3,38 +3,38 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
+from functools import lru_cache
 
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")
 
 Exists = Callable[[str], bool]
+# Neighbouring files ask for the same paths again and again.
+_join = lru_cache(4096)(os.path.join)
 
 
 def search_folders(path: str, exists: Exists) -> list[str]:
     """The folders where an absolute import in the file at `path` may find project code, nearest first."""
     ancestors = _ancestors(os.path.dirname(path))
     packages = 0
-    while packages < len(ancestors) - 1 and exists(os.path.join(ancestors[packages], "__init__.py")):
+    while packages < len(ancestors) - 1 and exists(_join(ancestors[packages], "__init__.py")):
         packages += 1
     last = packages
     for depth, folder in enumerate(ancestors):
         if os.path.basename(folder) in _INSTALL_FOLDERS:
-            return ancestors[packages:depth]
-        if any(exists(os.path.join(folder, marker)) for marker in _ROOT_MARKERS):
+            return list(ancestors[packages:depth])
+        if any(exists(_join(folder, marker)) for marker in _ROOT_MARKERS):
             last = max(depth, packages)
             break
     # A script's own folder comes last when it is a package too, as it is then rarely on sys.path.
-    return [*ancestors[packages : last + 1], os.path.join(ancestors[last], "src"), *ancestors[:packages]]
+    return [*ancestors[packages : last + 1], _join(ancestors[last], "src"), *ancestors[:packages]]
 
 
 def find_absolute(name: str, folders: list[str], exists: Exists) -> str | None:
     """The file of the dotted module `name`."""
-    if name.partition(".")[0] in sys.stdlib_module_names:
-        return None
     for folder in folders:
-        if found := _module_file(os.path.join(folder, *name.split(".")), exists):
+        if found := _module_file(folder, name, exists):
             return found
     return None
 
@@ -44,15 +44,17 @@ def find_relative(name: str, level: int, importer: str, exists: Exists) -> str |
     folder = importer
     for _ in range(level):
         folder = os.path.dirname(folder)
-    return _module_file(os.path.join(folder, *name.split(".")) if name else folder, exists)
+    return _module_file(folder, name, exists)
 
 
-def _module_file(stem: str, exists: Exists) -> str | None:
-    return next((path for path in (os.path.join(stem, "__init__.py"), stem + ".py") if exists(path)), None)
+def _module_file(folder: str, name: str, exists: Exists) -> str | None:
+    stem = _join(folder, *name.split(".")) if name else folder
+    return next(filter(exists, (_join(stem, "__init__.py"), stem + ".py")), None)
 
 
-def _ancestors(folder: str) -> list[str]:
+@lru_cache(256)
+def _ancestors(folder: str) -> tuple[str, ...]:
     folders = [folder]
     while (parent := os.path.dirname(folders[-1])) != folders[-1]:
         folders.append(parent)
-    return folders
+    return tuple(folders)

@@ -60,11 +60,14 @@ class Line:
         return self.code.rstrip().endswith(":")
 
     @property
-    def parent(self) -> Line | None:
-        """The header of the block that it is in."""
+    def is_case(self) -> bool:
+        """It opens a branch of a `match`. No other line's meaning depends on where it stands."""
+        if not self.source.code.startswith("case", self.start):
+            return False
         lines = self.source.lines
         earlier = (lines[index] for index in reversed(range(self.index)))
-        return next((line for line in earlier if len(line.indent) < len(self.indent)), None)
+        parent = next((line for line in earlier if len(line.indent) < len(self.indent)), None)
+        return parent is not None and parent.code.startswith("match")
 
     @property
     def block(self) -> Block:
@@ -82,8 +85,6 @@ class Source:
         self.lines = [Line(self, index, *line) for index, line in enumerate(logical_lines(self.code))]
         # The last entry ends every block.
         self._widths = [len(line.indent) for line in self.lines] + [-1]
-        # Offsets of the nodes on a line, by their ordinals; filled only where a finding needs them.
-        self.offsets: dict[int, dict[int, tuple[int, int]]] = {}
         self._blocks: dict[int, Block] = {}
 
     @cached_property

@@ -69,18 +69,18 @@ def lower_line(line: Line) -> Lowered:
 
 
 def offsets_on(line: Line) -> dict[int, tuple[int, int]]:
-    """Where each node of `line` starts and ends in the file, by ordinal."""
+    """Where each node of `line` starts and ends, counted from the start of the line, by ordinal."""
     module, node, before = _parse_line(line)
     lowering = LineLowering(line, None, record=True)
     lowering.statements(node)
     ranges = MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
-    starts = [line.start - len(before)]
+    starts = [-len(before)]
     for row in (before + line.text + "\n").split("\n"):
         starts.append(starts[-1] + len(row) + 1)
     return {
         lowered.ordinal: (
             starts[ranges[origin].start.line - 1] + ranges[origin].start.column,
-            min(starts[ranges[origin].end.line - 1] + ranges[origin].end.column, line.end),
+            min(starts[ranges[origin].end.line - 1] + ranges[origin].end.column, line.end - line.start),
         )
         for lowered, origin in lowering.origins or ()
     }
@@ -106,7 +106,7 @@ def _parse_line(line: Line) -> tuple[cst.Module, cst.CSTNode, str]:
     setting = _SETTINGS.get(first, _Setting())
     if first == "match" and line.opens_block:
         setting = _MATCH
-    elif first == "case" and (parent := line.parent) and _first_token(parent.code) == "match":
+    elif line.is_case:
         setting = _CASE
     text = line.text[: len(code)] if line.opens_block else line.text
     try:

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from torchmemlint.findings import Span
 from torchmemlint.syntax.nodes import Node
+from torchmemlint.syntax.outline import Line
+
+_REMEMBERED_LINES = 1024
+# By a line's text, so that an edit elsewhere in its file costs no new parse.
+_offsets: dict[tuple[str, bool], dict[int, tuple[int, int]]] = {}
 
 
 def offsets(node: Node) -> tuple[int, int]:
@@ -11,12 +16,19 @@ def offsets(node: Node) -> tuple[int, int]:
     line = node.line
     if node.ordinal == 0:
         return line.start, line.start + len(line.code.rstrip())
-    known = line.source.offsets
-    if line.index not in known:
+    start, end = _offsets_on(line)[node.ordinal]
+    return line.start + start, line.start + end
+
+
+def _offsets_on(line: Line) -> dict[int, tuple[int, int]]:
+    key = line.text, line.is_case
+    if key not in _offsets:
         from torchmemlint.syntax.parsing import offsets_on
 
-        known[line.index] = offsets_on(line)
-    return known[line.index][node.ordinal]
+        if len(_offsets) >= _REMEMBERED_LINES:
+            _offsets.clear()
+        _offsets[key] = offsets_on(line)
+    return _offsets[key]
 
 
 def span(node: Node) -> Span:
