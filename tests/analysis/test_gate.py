@@ -48,3 +48,69 @@ def test_the_last_of_many_callers_is_followed_if_it_calls_something_else():
     run = "def run(model, loader):\n    for x in loader:\n        print(model(x).sum().item())\n"
     for ordered in ([*callers, careless], [careless, *callers]):
         assert [finding.code for finding in check("".join(["import torch\n", run, *ordered]))] == ["TML106"]
+
+
+HEAD = """
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from parts import Agent, Coder
+"""
+AGENTS = """
+from torch import nn
+class Coder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+    def encode(self, x):
+        return self.linear(x)
+class Agent:
+    def __init__(self):
+        self.coder = Coder()
+    def update(self, x):
+        loss = self.coder.encode(x).sum()
+        loss.backward()
+        return loss
+"""
+# Loops that look harmless.
+QUIET_LOOPS = {
+    "a method named like a dict's": (
+        "TML101",
+        "agent, total = Agent(), 0\nfor x in data:\n    total += agent.update(x)",
+    ),
+    "a method named like a string's": (
+        "TML102",
+        "coder, codes = Coder(), []\nfor x in data:\n    codes.append(coder.encode(x))",
+    ),
+    "a layer named like a tensor operation": (
+        "TML102",
+        "coder, codes = Coder(), []\nfor x in data:\n    codes.append(coder.linear(x))",
+    ),
+    "arithmetic on a weight": (
+        "TML101",
+        "w, total = nn.Parameter(torch.ones(4)), 0\nfor x in data:\n    total += w * x",
+    ),
+    "a loader by another name": (
+        "TML208",
+        "data = DataLoader(rows, num_workers=2)\nlabels = []\nfor _, y in data:\n    labels += [y]\n"
+        "print(torch.cat(labels))",
+    ),
+    "a helper that moves batches with gradients off": (
+        "TML204",
+        "def run(model, x):\n    return model(x.cuda())\n@torch.no_grad()\ndef predict(model, data):\n"
+        "    outputs = []\n    for x in data:\n        outputs.append(run(model, x))\n"
+        "    return torch.cat(outputs).cpu()",
+    ),
+    "a method that empties the cache": (
+        "TML203",
+        "class Net(nn.Module):\n    def forward(self, x):\n        return x\n"
+        "    def scan(self, data):\n        for x in data:\n            self(self.fetch(x))\n"
+        "            torch.cuda.empty_cache()\n    def fetch(self, x):\n        return x.cuda()",
+    ),
+}
+
+
+@pytest.mark.parametrize(("code", "text"), QUIET_LOOPS.values(), ids=QUIET_LOOPS)
+def test_a_loop_is_followed_whatever_its_calls_are_named(code, text, tmp_path):
+    (tmp_path / "parts.py").write_text(AGENTS)
+    assert [finding.code for finding in check(f"{HEAD}{text}\n", tmp_path / "run.py")] == [code]

@@ -26,7 +26,7 @@ _WATCHED = frozenset(
 )
 _STEP_NAMES = frameworks.STEP_NAMES | frameworks.EVALUATION_STEP_NAMES
 # In a module's method, a loop is a step only with one of these.
-_STEP_SIGNS = re.compile(r"\.(?:eval|cuda|to)\(|\bnext\(")
+_STEP_SIGNS = re.compile(r"\.(?:eval|cuda|cpu|numpy|to|empty_cache)\(|\bnext\(")
 _CONSTRUCTOR_STEP_SIGNS = re.compile(r"\.(?:eval|cuda|empty_cache)\(|\bnext\(")
 # A statement that may change an object: an assignment through one, or a call made for its effect.
 _CHANGES_STATE = re.compile(

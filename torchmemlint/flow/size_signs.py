@@ -16,7 +16,7 @@ _CONSTANT = re.compile(r"([\w, ]+)(?::[^=]*)?=[\w\s*<(),]+")
 # Small numbers in variables come to a large one through a power or three factors, as in `c * h * w`.
 _LONG_PRODUCT = re.compile(r"\*\s*[\w.]+\s*\*|[\w)]\s*(?:\*\*|<<)\s*[\w(]+(?![\w.])")
 _LAYER_ARGUMENTS = re.compile(rf"\b(?:{'|'.join(SIZINGS)})\(([^)]*)")
-_CALLED_FROM = re.compile(r"(?<![\w.])(\w+)[\w.]*\(")
+_CALLED_FROM = re.compile(r"(?<![\w.])(\w+)(?:\.[\w.]*)?\(")
 _IMPORT = re.compile(r"(?:import|from)\W+\w")
 _NOT_THE_PROJECT = DATA_PACKAGES | {"torch"}
 
