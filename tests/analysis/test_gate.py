@@ -114,3 +114,29 @@ QUIET_LOOPS = {
 def test_a_loop_is_followed_whatever_its_calls_are_named(code, text, tmp_path):
     (tmp_path / "parts.py").write_text(AGENTS)
     assert [finding.code for finding in check(f"{HEAD}{text}\n", tmp_path / "run.py")] == [code]
+
+
+SAMPLER = """
+import torch
+class Sampler:
+    def __call__(self, encoder, data):
+        codes = []
+        for x in data:
+            codes.append(encoder(x))
+"""
+
+
+@pytest.mark.parametrize("call", ["self", "self.__call__"])
+def test_a_method_that_calls_its_own_object_gives_it_a_context(call):
+    text = f"{SAMPLER}    def sample(self, data):\n        {call}(torch.nn.Linear(4, 4), data)\n"
+    assert [finding.code for finding in check(text)] == ["TML102"]
+
+
+def test_what_builds_an_object_gives_its_constructor_a_context():
+    text = SAMPLER.replace("__call__", "__init__").replace("(x))", "(x.cuda()))")
+    assert [finding.code for finding in check(f"{text}Sampler(torch.nn.Linear(4, 4), rows)\n")] == ["TML102"]
+
+
+def test_what_calls_an_object_gives_it_a_context():
+    text = f"{SAMPLER}def sample(data):\n    Sampler()(torch.nn.Linear(4, 4), data)\n"
+    assert [finding.code for finding in check(text)] == ["TML102"]

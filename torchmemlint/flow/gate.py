@@ -13,6 +13,7 @@ from torchmemlint.knowledge import frameworks
 from torchmemlint.syntax.outline import Block
 
 _CALLED = re.compile(r"\b(\w+)\s?\(")
+_CALLS_SELF = re.compile(r"self(?:\.__call__)?\(")
 _MAX_ALIKE_ENTRIES = 2
 _CALLED_IMPLICITLY = ("forward", "__call__")
 
@@ -92,17 +93,29 @@ class Gate:
         constructor = owner.methods.get("__init__") if owner else None
         named: list[Node] = [*sorted((node.words & self._names) - {node.name})]
         built = (self._classes & node.words) | (self._classes & constructor.words if constructor else set())
+        if owner and _CALLS_SELF.search(node.code):
+            built |= {owner.name}
         called: list[Node] = [("call", word) for word in sorted(built) if ("call", word) in self._targets]
         return named if node.name == "__init__" else named + called
 
     def _callees(self, node: Node) -> list[Node]:
-        """The successors that it gives a context to. Constructors and steps are entry points anyway."""
+        """The successors that it gives a context to."""
         if not isinstance(node, Block):
             return self._targets[node]
-        code = node.code
-        is_step = node.name in _CALLED_IMPLICITLY or node.name in frameworks.STEP_NAMES
-        return [
-            each
-            for each in self._successors(node)
-            if (is_step if isinstance(each, tuple) else each not in self._classes and f"{each}(" in code)
-        ]
+        return [each for each in self._successors(node) if self._gives_context(node, each)]
+
+    def _gives_context(self, caller: Block, callee: Node) -> bool:
+        """A constructor or a `__call__` is an entry point anyway. Only a step in it needs its caller."""
+        if isinstance(callee, tuple):
+            is_step = caller.name in _CALLED_IMPLICITLY or caller.name in frameworks.STEP_NAMES
+            return is_step or self._has_loop(callee)
+        return f"{callee}(" in caller.code and (callee not in self._classes or self._has_loop(callee))
+
+    def _has_loop(self, callee: Node) -> bool:
+        return any(
+            isinstance(block, Block)
+            and block in self._promising
+            and block.name != "forward"
+            and self._signs.has_step(block, self._owners[block])
+            for block in self._targets[callee]
+        )

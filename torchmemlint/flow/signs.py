@@ -49,7 +49,7 @@ class Signs:
         self._sizes = SizeSigns(module, max_layer_bytes)
 
     def can_hold_finding(self, block: Block, owner: Block | None) -> bool:
-        words, code = block.words, block.code
+        words = block.words
         if block in self._tables:
             return False
         if words & _WATCHED or block.name in _STEP_NAMES or "cache" in block.decorator_code:
@@ -62,11 +62,14 @@ class Signs:
             return self._may_change_state(owner, block, set())
         if block.kind == "other" and "forward" in words:
             return True
+        return self.has_step(block, owner)
+
+    def has_step(self, block: Block, owner: Block | None) -> bool:
         if not self._loops.has_step(block):
             return False
         if owner and (block.name == "__init__" or "forward" in owner.methods):
             signs = _CONSTRUCTOR_STEP_SIGNS if block.name == "__init__" else _STEP_SIGNS
-            return bool(signs.search(code)) or any(LOADER_NAME.fullmatch(word) for word in words)
+            return bool(signs.search(block.code)) or any(map(LOADER_NAME.fullmatch, block.words))
         return True
 
     def _may_change_state(self, owner: Block, method: Block, seen: set[Block]) -> bool:
