@@ -8,6 +8,15 @@ import time
 from dataclasses import dataclass
 
 CHECK = [sys.executable, "-m", "torchmemlint", "check", "--isolated", "--output-format", "json"]
+# flake8 has no option that keeps an installed plugin from running.
+FLAKE8 = """
+import sys
+from flake8.main.cli import main
+from flake8.plugins import finder
+find, left_out = finder.find_plugins, sys.argv[1]
+finder.find_plugins = lambda *args: [plugin for plugin in find(*args) if plugin.package != left_out]
+sys.exit(main(["--isolated", "--jobs=1", "--exit-zero", *sys.argv[2:]]))
+"""
 
 # An installed package has its bytecode, so an editable one must be allowed it too.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -23,6 +32,10 @@ class Cost:
 
     def __add__(self, other):
         return Cost(self.wall + other.wall, self.cpu + other.cpu, max(self.peak_mb, other.peak_mb))
+
+
+def flake8_command(paths, with_plugin):
+    return [sys.executable, "-c", FLAKE8, "" if with_plugin else "torchmemlint", *paths]
 
 
 def measure(command, folder, statuses=(0, 1), **environment):

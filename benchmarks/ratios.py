@@ -9,7 +9,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from measuring import CHECK, Cost, measure
+from measuring import CHECK, Cost, flake8_command, measure
 
 from torchmemlint.settings.finder import SettingsFinder
 from torchmemlint.source.discovery import discover
@@ -21,15 +21,6 @@ for path in sys.argv[1:]:
         libcst.parse_module(open(path, "rb").read())
     except Exception:
         pass
-"""
-# flake8 has no option that keeps an installed plugin from running.
-FLAKE8 = """
-import sys
-from flake8.main.cli import main
-from flake8.plugins import finder
-find, left_out = finder.find_plugins, sys.argv[1]
-finder.find_plugins = lambda *args: [plugin for plugin in find(*args) if plugin.package != left_out]
-sys.exit(main(["--isolated", "--jobs=1", "--exit-zero", *sys.argv[2:]]))
 """
 # Each row: what is measured, its yardstick, and the clock that suits the comparison.
 RATIOS = [
@@ -68,8 +59,8 @@ def costs_in(folder, files, options):
             sys.exit(f"the report of the run `{name}` differs in {folder}")
         yield name, cost
     if not options.no_flake8:
-        yield "flake8", best([sys.executable, "-c", FLAKE8, "torchmemlint", *files], (0,))[0]
-        yield "flake8 with the plugin", best([sys.executable, "-c", FLAKE8, "", *files], (0,))[0]
+        yield "flake8", best(flake8_command(files, with_plugin=False), (0,))[0]
+        yield "flake8 with the plugin", best(flake8_command(files, with_plugin=True), (0,))[0]
     if peer := shutil.which("torch-preflight"):
         yield "torch-preflight", best([peer, "check", "--select", "TG001,TG002,TG013", *files])[0]
 
