@@ -14,7 +14,7 @@ from torchmemlint.flow.values import UNSET, Value
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 from torchmemlint.syntax import nodes as n
 
-# People give tensors to a parameter that they annotate as a float.
+# These need no lookup. `float` shows nothing, as people give tensors to such a parameter.
 _SIMPLE_TYPES = ("int", "bool", "str", "float")
 _WORTH_A_VISIT = frozenset({"load", "empty_cache", "cuda", "backward", "LBFGS"})
 

@@ -108,10 +108,10 @@ class Gate:
         """A constructor or a `__call__` is an entry point anyway. Only a step in it needs its caller."""
         if isinstance(callee, tuple):
             is_step = caller.name in _CALLED_IMPLICITLY or caller.name in frameworks.STEP_NAMES
-            return is_step or self._has_loop(callee)
-        return f"{callee}(" in caller.code and (callee not in self._classes or self._has_loop(callee))
+            return is_step or self._holds_step(callee)
+        return f"{callee}(" in caller.code and (callee not in self._classes or self._holds_step(callee))
 
-    def _has_loop(self, callee: Node) -> bool:
+    def _holds_step(self, callee: Node) -> bool:
         return any(
             isinstance(block, Block)
             and block in self._promising

@@ -51,9 +51,8 @@ class LoopSigns:
         receiver, dot, name = call.rpartition(".")
         if not dot:
             return name in _PLAIN_FUNCTIONS
-        return (receiver != "self" and bool(_PLAIN_METHODS.fullmatch(name))) or call.partition(".")[
-            0
-        ] in self._data_libraries
+        is_of_library = call.partition(".")[0] in self._data_libraries
+        return is_of_library or (receiver != "self" and bool(_PLAIN_METHODS.fullmatch(name)))
 
     @cached_property
     def _data_libraries(self) -> frozenset[str]:
