@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
+from torchmemlint.cli.shared_options import parse_with_paths
 from torchmemlint.settings import LEVELS
 from torchmemlint.settings.finder import SettingsFinder
 
@@ -15,10 +16,7 @@ _SOURCE_SUFFIXES = (".py", ".pyw", ".ipynb")
 
 def parse_options(argv: list[str]) -> argparse.Namespace:
     parser = _parser()
-    # `parse_intermixed_args` mishandles `--` before Python 3.13.
-    split = argv.index("--") if "--" in argv else len(argv)
-    options = parser.parse_intermixed_args(argv[:split])
-    options.paths += argv[split + 1 :]
+    options = parse_with_paths(parser, argv)
     options.stdin = "-" in options.paths or options.stdin_filename is not None
     if options.stdin and set(options.paths) - {"-"}:
         parser.error("standard input cannot be checked together with other paths")

@@ -8,12 +8,7 @@ import sys
 from contextlib import closing
 from dataclasses import replace
 
-from torchmemlint.cli.confirm_options import (
-    DEFAULT_STEPS,
-    PROGRAM_SECONDS,
-    SNIPPET_SECONDS,
-    parse_options,
-)
+from torchmemlint.cli.confirm_options import DEFAULT_STEPS, PROGRAM_SECONDS, SNIPPET_SECONDS, parse_options
 from torchmemlint.cli.streams import USAGE_ERROR, complain, emit
 from torchmemlint.confirm.processes import Options
 from torchmemlint.confirm.programs import confirm_program

@@ -7,6 +7,8 @@ import math
 import os
 import re
 
+from torchmemlint.cli.shared_options import parse_with_paths
+
 DEFAULT_STEPS = 40
 SNIPPET_SECONDS, PROGRAM_SECONDS = 60, 600
 _FEWEST_STEPS = 8
@@ -18,11 +20,7 @@ Place = tuple[str, int | None, int]
 def parse_options(argv: list[str]) -> argparse.Namespace:
     parser = _parser()
     split = argv.index("--run") if "--run" in argv else len(argv)
-    own = argv[:split]
-    # `parse_intermixed_args` mishandles `--` before Python 3.13.
-    end = own.index("--") if "--" in own else len(own)
-    arguments = parser.parse_intermixed_args(own[:end])
-    arguments.paths += own[end + 1 :]
+    arguments = parse_with_paths(parser, argv[:split])
     if split < len(argv) or arguments.run:
         arguments.run = argv[split + 1 + (argv[split + 1 : split + 2] == ["--"]) :]
         if not arguments.run or arguments.run[0].startswith("-"):

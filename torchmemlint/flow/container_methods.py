@@ -93,10 +93,7 @@ def _get(m: Machine, name: str, receiver: Value, given: list[Value]) -> Value:
 def _update(m: Machine, node: n.Attr, receiver: Value, arguments: Arguments) -> None:
     entries: list[tuple[object, Value]] = list(arguments.keywords.items())
     for other in [*arguments.positional, *arguments.spread]:
-        source = other.identity
-        entries += [(key, containers.item(m, other, key)) for key in list(source.items or {})]
-        if not source.is_exact:
-            entries.append((UNSET, source.rest or containers.item(m, other)))
+        entries += containers.entries_of(m, other)
     target = n.Index(node.value, node)
     target.line, target.ordinal = node.value.line, node.value.ordinal
     for key, value in entries:

@@ -98,6 +98,13 @@ def exact_members(m: Machine, value: Value) -> list[Value] | None:
     return [item(m, value, key) for key in container.items]
 
 
+def entries_of(m: Machine, mapping: Value) -> list[tuple[object, Value]]:
+    """What `**mapping` gives. The key UNSET stands for the entries that are not known."""
+    whole = mapping.identity
+    entries = [(key, item(m, mapping, key)) for key in list(whole.items or {})]
+    return entries if whole.is_exact else [*entries, (UNSET, whole.rest or item(m, mapping))]
+
+
 def bundle(m: Machine, value: Value, depth: int = 0) -> Value:
     """One value that depends on `value` and on all that it holds now."""
     if value.kind in DATA_KINDS and value.op is not Op.JOIN:

@@ -69,9 +69,7 @@ def _follow_script(project: Project) -> Machine:
         # A top-level `raise` or endless loop still leaves the rest worth reading.
         m.reachable = True
         if block.name:
-            definition = n.Define(block)
-            definition.line, definition.ordinal = block.header, 0
-            m.run([definition])
+            m.run([n.at_line(block.header, n.Define(block))])
         elif block.kind == "other" and block not in m.project.main.tables:
             m.run(block.statements)
     return m

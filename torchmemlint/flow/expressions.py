@@ -5,24 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torchmemlint.flow import (
-    calls,
-    conditions,
-    container_methods,
-    containers,
-    loops,
-    names,
-    objects,
-)
+from torchmemlint.flow import calls, conditions, container_methods, containers, loops, names, objects
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Machine
-from torchmemlint.flow.operators import (
-    binary,
-    compare,
-    logical,
-    mapping_of,
-    unary,
-)
+from torchmemlint.flow.operators import binary, compare, logical, mapping_of, unary
 from torchmemlint.flow.subscripts import subscript
 from torchmemlint.flow.tags import Kind
 from torchmemlint.flow.values import UNSET, Value

@@ -108,14 +108,19 @@ class Gate:
         """A constructor or a `__call__` is an entry point anyway. Only a step in it needs its caller."""
         if isinstance(callee, tuple):
             is_step = caller.name in _CALLED_IMPLICITLY or caller.name in frameworks.STEP_NAMES
-            return is_step or self._holds_step(callee)
-        return f"{callee}(" in caller.code and (callee not in self._classes or self._holds_step(callee))
+            return is_step or callee in self._hold_steps
+        return f"{callee}(" in caller.code and (callee not in self._classes or callee in self._hold_steps)
 
-    def _holds_step(self, callee: Node) -> bool:
-        return any(
-            isinstance(block, Block)
+    @cached_property
+    def _hold_steps(self) -> set[Node]:
+        """The classes, as built or as called, whose constructor or `__call__` may hold a step."""
+        return {
+            node
+            for node, blocks in self._targets.items()
+            if isinstance(node, tuple) or node in self._classes
+            for block in blocks
+            if isinstance(block, Block)
             and block in self._promising
             and block.name != "forward"
             and self._signs.has_step(block, self._owners[block])
-            for block in self._targets[callee]
-        )
+        }

@@ -283,6 +283,4 @@ def _union(bits: int, more: int) -> int:
 
 
 def _nowhere(module: Module) -> n.Stmt:
-    statement = n.Outer([])
-    statement.line, statement.ordinal = Line(module.source, 0, 0, 0, ""), 0
-    return statement
+    return n.at_line(Line(module.source, 0, 0, 0, ""), n.Outer([]))

@@ -6,11 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torchmemlint.flow import (
-    conditions,
-    containers,
-    tensors,
-)
+from torchmemlint.flow import conditions, containers, tensors
 from torchmemlint.flow.joins import either
 from torchmemlint.flow.machine import Machine
 from torchmemlint.flow.tags import Kind, Link, Op
@@ -80,13 +76,7 @@ def _join_lists(m: Machine, op: str, left: Value, right: Value) -> Value:
 def mapping_of(m: Machine, entries: list[tuple[Value | None, Value]]) -> Value:
     pairs: list[tuple[object, Value]] = []
     for key, value in entries:
-        other = value.identity
-        if key:
-            pairs.append((key.const, value))
-            continue
-        pairs += [(inner, containers.item(m, value, inner)) for inner in list(other.items or {})]
-        if not other.is_exact:
-            pairs.append((UNSET, other.rest or containers.item(m, value)))
+        pairs += [(key.const, value)] if key else containers.entries_of(m, value)
     return containers.new_container(m, Kind.DICT, pairs, "dict")
 
 

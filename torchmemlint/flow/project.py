@@ -7,9 +7,7 @@ from collections import OrderedDict
 from typing import Protocol
 
 from torchmemlint.findings import SourceError
-from torchmemlint.flow.python_module import (
-    Module,
-)
+from torchmemlint.flow.python_module import Module
 from torchmemlint.knowledge.frameworks import DESCRIBED_PACKAGES
 from torchmemlint.source import imports
 from torchmemlint.syntax.validity import read_source

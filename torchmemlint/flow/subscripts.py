@@ -4,13 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchmemlint.flow import (
-    classes,
-    containers,
-    functions,
-    objects,
-    tensors,
-)
+from torchmemlint.flow import classes, containers, functions, objects, tensors
 from torchmemlint.flow.machine import Arguments, Machine
 from torchmemlint.flow.tags import Kind, Link, Op
 from torchmemlint.flow.values import Value

@@ -19,9 +19,7 @@ class LineLowering(ExpressionLowering):
             return [self.stamp(n.Evaluate(self.expression(node.decorator)), node)]
         if kind not in _HEADERS:
             return self._suite(node if kind == "SimpleStatementLine" else node.body)
-        header = _HEADERS[kind](self, node)
-        header.line, header.ordinal = self.line, 0
-        return [header]
+        return [n.at_line(self.line, _HEADERS[kind](self, node))]
 
     def _suite(self, node: Any) -> list[n.Stmt]:
         return [statement for small in node.body for statement in self._small(small)]

@@ -46,11 +46,11 @@ class _Nesting:
         if keyword in _CLAUSES:
             raise SourceError(f"syntax error: a stray `{keyword}`", *line.source.position(line.start))
         if keyword == "try":
-            return [_at(line, self._try(line))]
+            return [n.at_line(line, self._try(line))]
         if keyword not in ("", "match"):
             self._next = line.block.stop
             self._assigned.append(line.block.name)
-            return [_at(line, n.Define(line.block))]
+            return [n.at_line(line, n.Define(line.block))]
         before = len(self._assigned)
         lowered = self._lower(line)
         header = lowered[0] if lowered else None
@@ -111,7 +111,7 @@ class _Nesting:
         if line.is_inert:
             return []
         if line.only_raises:
-            return [_at(line, n.Jump("raise"))]
+            return [n.at_line(line, n.Jump("raise"))]
         statements, assigned, yields = lower_line(line)
         self._assigned += assigned
         self._yields |= yields
@@ -134,8 +134,3 @@ class _Nesting:
 def _keyword(line: Line) -> str:
     match = _KEYWORD.match(line.source.code, line.start, line.end)
     return match[0] if match else ""
-
-
-def _at(line: Line, statement: n.Stmt) -> n.Stmt:
-    statement.line, statement.ordinal = line, 0
-    return statement

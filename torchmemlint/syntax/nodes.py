@@ -276,6 +276,12 @@ class Try(Stmt):
     final: list[Stmt]
 
 
+def at_line(line: Line, statement: Stmt) -> Stmt:
+    """`statement`, standing for the line itself."""
+    statement.line, statement.ordinal = line, 0
+    return statement
+
+
 def dotted(expr: Expr) -> str | None:
     """`a.b.c` for a chain of plain names."""
     if isinstance(expr, Name):
