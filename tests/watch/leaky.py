@@ -340,6 +340,15 @@ def starts_late_and_slowly():
             seen.append(_block())  # keeps: seen tensors
 
 
+def starts_late_and_gains_little():
+    task, seen, table = Task(), [], torch.ones(500_000)
+    for step in range(300):
+        task.learn(2)
+        table = table if step < 200 else None
+        if step > 225:
+            seen.append(torch.ones(1000))  # keeps: seen tensors
+
+
 def linked_members_of_a_window():
     class Transition:
         def __init__(self, state, previous):

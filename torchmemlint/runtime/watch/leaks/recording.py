@@ -79,7 +79,7 @@ class Recording:
         self._last = 0
         self._owed = _NEEDED
         self._cost = self._memory = 0.0
-        # The step of the last exact reading, that at the last census, and the rise that is worth another.
+        # The step of the last exact reading, the lowest since the last census, and a rise worth another.
         self._last_reading, self._level, self._notable_rise = 0, 0.0, books.NOISE
         self._was_level = False
         # The collector's runs and its count after the last census, and the objects since its last run.
@@ -113,15 +113,20 @@ class Recording:
 
     def _has_begun_to_rise(self) -> bool:
         """The next census may be due only after the run's end."""
-        self._last_reading = self.loop.steps
+        stretch, self._last_reading = self.loop.steps - self._last_reading, self.loop.steps
         if self._rising or not self._was_level:
             return False
         self._peak.catch_up()
-        if self._in_use(read_counters(forked=False)) < self._level + self._notable_rise:
+        in_use = self._in_use(read_counters(forked=False))
+        # What has been freed since the last census would hide as much growth.
+        self._level = min(self._level, in_use)
+        rise = in_use - self._level
+        if self._budget.allows(self._cost):
+            return rise >= min(self._least * stretch, self._notable_rise)
+        if rise < self._notable_rise:
             return False
         # A lack of time may delay a verdict, but not prevent one.
-        if not self._budget.allows(self._cost):
-            self._notable_rise *= 2
+        self._notable_rise *= 2
         return True
 
     def _in_use(self, counters: Counters) -> float:
