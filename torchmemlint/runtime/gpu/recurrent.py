@@ -57,7 +57,8 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> Any:
-        inputs = zip(ctx.saved_tensors[2:], ctx.needs_input_grad[3:], strict=True)
+        output, _reserve, *saved = ctx.saved_tensors
+        inputs = zip(saved, ctx.needs_input_grad[3:], strict=True)
         gradients = [make_up(torch.empty_like(tensor)) if is_needed else None for tensor, is_needed in inputs]
-        ctx.saved_tensors[0].new_empty(_WORKSPACE, dtype=torch.uint8)
+        output.new_empty(_WORKSPACE, dtype=torch.uint8)
         return None, None, None, *gradients
