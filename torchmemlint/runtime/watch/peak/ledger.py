@@ -17,6 +17,7 @@ from .timeline import DOUBTFUL, FIXED, SCALES
 Note = tuple[int, Callable[..., None], tuple[Any, ...]]
 # A device and an address on it.
 Address = tuple[str, int]
+Fronts = tuple[dict[int, float], dict[int, float]]
 
 # A later step that only equals the peak explains it no better, least of all if its lines are not traced.
 _CLEARLY_HIGHER, _CLEARLY_HIGHER_THAN_TRACED = 1.002, 1.01
@@ -72,7 +73,24 @@ class HighWaterMark:
     # What was alive then, and is no longer.
     freed: list[Block] = field(default_factory=list)
     # The most bytes for each sample, by grains of fixed bytes: with doubtful blocks as scaling, and as fixed.
-    fronts: tuple[dict[int, float], dict[int, float]] = field(default_factory=lambda: ({}, {}))
+    fronts: Fronts = field(default_factory=lambda: ({}, {}))
+    # The most that was seen since a workspace was last found, and the fronts that took one for the batch's.
+    highest_since: int = 0
+    stale_fronts: Fronts = field(default_factory=lambda: ({}, {}))
+
+    def set_fronts_aside(self) -> None:
+        self.stale_fronts, self.fronts, self.highest_since = self.best_fronts(), ({}, {}), 0
+
+    def best_fronts(self) -> Fronts:
+        """The stale ones count until a later step has gone as high."""
+        if self.highest_since * _CLEARLY_HIGHER_THAN_TRACED >= self.highest:
+            return self.fronts
+        first, second = map(_higher, self.fronts, self.stale_fronts)
+        return first, second
+
+
+def _higher(a: dict[int, float], b: dict[int, float]) -> dict[int, float]:
+    return {grains: max(a.get(grains, 0), b.get(grains, 0)) for grains in a.keys() | b.keys()}
 
 
 class Account:
@@ -120,6 +138,8 @@ class Ledger:
     def __init__(self) -> None:
         self.accounts: dict[str, Account] = defaultdict(Account)
         self.time = self.step = 0
+        # When this step began, and the one before it.
+        self._step_began = self.last_step_began = 0
         self.phase = "loading"
         # The largest so far in each phase.
         self.batch_sizes: dict[str, int] = {}
@@ -208,7 +228,7 @@ class Ledger:
         for front, part in zip(mark.fronts, (scaling + doubtful, scaling), strict=True):
             if part / batch > front.get((total - part) // GRAIN, -1):
                 front[(total - part) // GRAIN] = part / batch
-        mark.highest = max(mark.highest, total)
+        mark.highest, mark.highest_since = max(mark.highest, total), max(mark.highest_since, total)
         if total > mark.bytes * self._margin(mark):
             mark.bytes, mark.time, mark.step, mark.stage = total, self.time, self.step, self._stage
             mark.place, mark.is_traced, mark.names = self._place, self._is_traced, self._names
@@ -222,6 +242,14 @@ class Ledger:
     def find(self, address: Address) -> Block | None:
         account = self.accounts.get(address[0])
         return account.blocks.get(address[1]) if account else None
+
+    def disown(self, account: Account, workspaces: list[Block]) -> None:
+        for block in workspaces:
+            block.role = "other"
+            account.rescale(block, FIXED)
+            self._activation_sizes.discard(block.size)
+        for mark in account.marks.values() if workspaces else ():
+            mark.set_fronts_aside()
 
     def forget_blocks(self) -> None:
         """For when allocations have gone unheard."""
@@ -246,6 +274,8 @@ class Ledger:
         for account in self.accounts.values() if (self._stage, stage) == ("between", "backward") else ():
             for block in account.since(self._stage_began):
                 block.role = "forward" if block.role == "between" else block.role
+        if step != self.step:
+            self.last_step_began, self._step_began = self._step_began, self.time
         self._stage, self._stage_began, self.step = stage, self.time, step
         self._is_in_a_call = stage == "forward"
         if not self._is_traced:

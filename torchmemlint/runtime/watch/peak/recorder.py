@@ -139,15 +139,19 @@ class Recorder:
         return unheard / max(sum(sum(account.totals) for account in ledger.accounts.values()), 1)
 
     def _disown_workspaces(self, census: Census) -> None:
-        """What outlives a backward pass, but is no weight's gradient, is a library's, such as cuBLAS's."""
+        """What outlives its pass, and is neither a gradient nor the program's, is a library's own."""
         seen = {self.ledger.find(address_of(it.storage)) for it in census.tensors.blocks.values()}
         # A long list of weights is sampled.
         sizes = {*self.ledger.weight_sizes, *map(rounded_for_cuda, self.ledger.weight_sizes)}
-        for account in self.ledger.accounts.values():
-            for block in account.blocks.values():
-                if block.role in ("gradients", "backward") and block not in seen and block.size not in sizes:
-                    block.role = "other"
-                    account.rescale(block, FIXED)
+
+        def has_outlived(block: Block, device: str) -> bool:
+            if block.role == "forward":
+                return device != "cpu" and block.born < self.ledger.last_step_began
+            return block.role in ("gradients", "backward") and block.size not in sizes
+
+        for device, account in self.ledger.accounts.items():
+            unseen = (block for block in account.blocks.values() if block not in seen)
+            self.ledger.disown(account, [block for block in unseen if has_outlived(block, device)])
 
     def hears(self, device: str) -> bool:
         return self.source is not None and (self.source is self.gpu) == device.startswith("cuda")

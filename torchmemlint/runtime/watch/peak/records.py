@@ -52,7 +52,7 @@ def record(
         "lines": [(place, sizes.total(), sizes.most_common(1)[0][0]) for place, sizes in top],
         "held": _by_variable(held, names, mark.bytes, shown),
         "avoidable": _by_variable(dead, names, mark.bytes, shown),
-        "fronts": [_pareto(front) for front in mark.fronts],
+        "fronts": [_pareto(front) for front in mark.best_fronts()],
         "graph_bytes": sum(block.size for block in alive if block.in_graph and block.role == "forward"),
     }
 
