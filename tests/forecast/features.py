@@ -179,6 +179,7 @@ def layers_and_optimizers():
     _train(
         nn.GRU(4, 4), nn.utils.rnn.pack_padded_sequence(_random(3, 2, 4), [3, 2]), loss=lambda y: y.data.sum()
     )
+    checkpoint(nn.GRU(4, 4).cuda(), _random(3, 4), use_reentrant=False)[0].sum().backward()
     _train(nn.GRUCell(4, 4), _random(2, 4), torch.optim.RMSprop)
     _train(nn.TransformerEncoderLayer(16, 2), _random(5, 2, 16))
     _train(nn.DataParallel(nn.Linear(4, 5)), torch.ones(6, 4))

@@ -98,6 +98,7 @@ def install(device: Device) -> None:
     module.device, module.get_rng_state, module.set_rng_state = cuda.device, cuda.get_rng_state, _nothing
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     vars(torch._C)["_cuda_isHistoryEnabled"] = lambda: device.allocator.trace is not None
+    vars(torch._C)["_cuda_resetPeakMemoryStats"] = _settled(device, device.allocator.reset_peaks)
     vars(torch.version)["cuda"] = torch.version.cuda or "12.8"
     vars(torch.backends.cuda)["is_built"] = lambda: True
     # The fast path needs nested tensors, and takes no more than the usual one.
@@ -165,16 +166,18 @@ def _of_the_card(device: Device) -> dict[str, Callable[..., Any]]:
     }
 
 
+def _settled(device: Device, function: Callable[[], Any]) -> Callable[..., Any]:
+    def call(*_: Any, **__: Any) -> Any:
+        with device.lock:
+            device.allocator.settle()
+            return function()
+
+    return call
+
+
 def _of_memory(device: Device) -> dict[str, Callable[..., Any]]:
     allocator, capacity = device.allocator, device.card.capacity
-
-    def settled(function: Callable[[], Any]) -> Callable[..., Any]:
-        def call(*_: Any, **__: Any) -> Any:
-            with device.lock:
-                allocator.settle()
-                return function()
-
-        return call
+    settled = functools.partial(_settled, device)
 
     def set_fraction(fraction: float, device: Any = None) -> None:
         allocator.limit = min(int(capacity * fraction), capacity - USUAL_CONTEXT)
@@ -195,10 +198,11 @@ def _of_memory(device: Device) -> dict[str, Callable[..., Any]]:
             lambda: (max(capacity - USUAL_CONTEXT - allocator.reserved.current, 0), capacity)
         ),
         "empty_cache": settled(allocator.empty_cache),
-        "reset_peak_memory_stats": settled(allocator.reset_peaks),
         "get_allocator_backend": _always("native"),
         "set_per_process_memory_fraction": set_fraction,
-        "_record_memory_history": record_history,
+        # The watcher listens to these, and so learns when the history is the program's.
+        "_record_memory_history_impl": record_history,
+        "_record_memory_history_legacy": record_history,
         "_snapshot": settled(lambda: _snapshot(device)),
         "memory_snapshot": settled(lambda: _snapshot(device)["segments"]),
     }
