@@ -1,7 +1,8 @@
 """How near each remedy's predicted peak is to the peak after really making the change.
 
 Each program is watched once. Every remedy that it is offered is then made, in the way that the report says,
-and measured by torch's profiler with no watcher. Needs transformers and lightning.
+and measured with no watcher: by the GPU's allocator if there is one, else by torch's profiler. Needs
+transformers and lightning.
 """
 
 import argparse
@@ -25,6 +26,10 @@ import torchmemlint
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from watch.support import peak_by_the_profiler
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# A GPU's batches are larger, or its libraries' workspaces would be most of the peak.
+SCALE = 32 if DEVICE == "cuda" else 1
+
 
 def checkpointed(layers):
     for layer in layers:
@@ -41,13 +46,13 @@ def trained_by_trainer(model, layers, examples, change):
         arguments = transformers.TrainingArguments(
             folder,
             max_steps=3,
-            per_device_train_batch_size=4 if change == "batch" else 8,
+            per_device_train_batch_size=SCALE * (4 if change == "batch" else 8),
             gradient_accumulation_steps=2 if change == "batch" else 1,
             gradient_checkpointing=change == "checkpointing",
             gradient_checkpointing_kwargs={"use_reentrant": False},
             bf16=change == "mixed precision",
             optim="adafactor" if change == "leaner optimizer" else "adamw_torch_fused",
-            use_cpu=True,
+            use_cpu=DEVICE == "cpu",
             report_to=[],
             save_strategy="no",
             disable_tqdm=True,
@@ -69,7 +74,7 @@ def llama_with_trainer(change):
         attn_implementation="sdpa" if change == "fused attention" else "eager",
     )
     model = transformers.LlamaForCausalLM(config)
-    examples = [{"input_ids": ids, "labels": ids} for ids in torch.randint(2000, (24, 192))]
+    examples = [{"input_ids": ids, "labels": ids} for ids in torch.randint(2000, (24 * SCALE, 192))]
     trained_by_trainer(model, ([model.model.embed_tokens], model.model.layers), examples, change)
 
 
@@ -80,7 +85,7 @@ def bert_with_trainer(change):
         vocab_size=8000, hidden_size=128, intermediate_size=512, num_hidden_layers=4, num_attention_heads=2
     )
     model = transformers.BertForSequenceClassification(config)
-    examples = [{"input_ids": ids, "labels": 1} for ids in torch.randint(8000, (24, 96))]
+    examples = [{"input_ids": ids, "labels": 1} for ids in torch.randint(8000, (24 * SCALE, 96))]
     trained_by_trainer(model, ([model.bert.embeddings], model.bert.encoder.layer), examples, change)
 
 
@@ -117,10 +122,12 @@ def distillation_with_lightning(change):
         max_steps=3,
         accumulate_grad_batches=2 if change == "batch" else 1,
         precision="bf16-mixed" if change == "mixed precision" else 32,
-        accelerator="cpu",
+        accelerator=DEVICE,
+        devices=1,
         barebones=True,
     )
-    trainer.fit(model, DataLoader(TensorDataset(torch.randn(48, 3, 64, 64)), 8 if change == "batch" else 16))
+    images = TensorDataset(torch.randn(48 * SCALE, 3, 64, 64))
+    trainer.fit(model, DataLoader(images, SCALE * (8 if change == "batch" else 16)))
 
 
 class Residual(nn.Module):
@@ -143,7 +150,7 @@ class Residual(nn.Module):
 def resnet(change):
     stem = nn.Sequential(nn.Conv2d(3, 32, 3, 1, 1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2))
     blocks = [Residual(*widths) for widths in ((32, 32), (32, 32), (32, 64), (64, 64), (64, 128), (128, 128))]
-    model = nn.Sequential(stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
+    model = nn.Sequential(stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)).to(DEVICE)
     if change == "checkpointing":
         checkpointed(blocks)
     if change == "freezing":
@@ -156,8 +163,9 @@ def resnet(change):
     for _ in range(3):
         optimizer.zero_grad()
         for _ in range(parts):
-            images, labels = torch.randn(16 // parts, 3, 64, 64), torch.randint(10, (16 // parts,))
-            with torch.autocast("cpu", enabled=change == "mixed precision"):
+            batch = 16 * SCALE // parts
+            images, labels = torch.randn(batch, 3, 64, 64).to(DEVICE), torch.randint(10, (batch,)).to(DEVICE)
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=change == "mixed precision"):
                 loss = functional.cross_entropy(model(images), labels)
             (loss / parts).backward()
         optimizer.step()
@@ -170,6 +178,16 @@ PROGRAMS = {
 NOT_MADE = ("chunked loss", "dead tensor")
 
 
+def peak_of(program):
+    if DEVICE == "cpu":
+        return peak_by_the_profiler(program)
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    program()
+    return torch.cuda.max_memory_allocated()
+
+
 def compare(name):
     # What the last program has left in cycles would count as this one's.
     gc.collect()
@@ -179,7 +197,7 @@ def compare(name):
     for remedy in report.advice.remedies:
         line = f"  {remedy.kind:<18}predicted {remedy.peak_bytes / 1e6:6.1f} MB"
         if remedy.kind not in NOT_MADE:
-            measured = peak_by_the_profiler(functools.partial(PROGRAMS[name], remedy.kind))
+            measured = peak_of(functools.partial(PROGRAMS[name], remedy.kind))
             line += f", measured {measured / 1e6:6.1f} MB, {remedy.peak_bytes / measured - 1:+.1%}"
         print(line, flush=True)
 

@@ -3,9 +3,7 @@
 They run on the simulated GPU, and on a real one if there is one.
 """
 
-import ctypes.util
 import json
-import sys
 
 import pytest
 from confirm.harness import (
@@ -19,22 +17,13 @@ from confirm.harness import (
     run_all,
     write,
 )
+from gpu.presence import needs_a_gpu
 
 from torchmemlint.cli import main
 from torchmemlint.runtime.gpu.cards import CARDS
 
-
-def has_gpu():
-    # Importing torch takes seconds, and without the driver there is no need.
-    if sys.platform == "linux" and not ctypes.util.find_library("cuda"):
-        return False
-    import torch
-
-    return torch.cuda.is_available()
-
-
 pytestmark = pytest.mark.gpu
-REAL = pytest.param("real", marks=pytest.mark.skipif(not has_gpu(), reason="needs a real CUDA device"))
+REAL = pytest.param("real", marks=needs_a_gpu)
 
 # Device bytes per step of the cases at their full sizes, from `torch.cuda.memory_allocated()` at each step
 # (one H100, torch 2.11). They are shapes times bytes, so they hold on other GPUs; cuDNN's workspaces do not.
