@@ -127,6 +127,11 @@ def _may_be_traced(frame: FrameType) -> bool:
     )
 
 
+def may_be_a_frames_copy(item: object) -> bool:
+    """`variables` leaves it empty, and would take another reference to it for the program's `locals()`."""
+    return type(item) is dict and not item
+
+
 def variables(frame: FrameType) -> dict[str, Any]:
     """A copy of the frame's variables. The frame keeps none."""
     kept = frame.f_locals

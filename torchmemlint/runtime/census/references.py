@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .frames import HOSTS, is_function, is_own, variables
+from .frames import HOSTS, is_function, is_own, may_be_a_frames_copy, variables
 from .sizes import ANY, KEY, UNNAMED
 
 Reference = tuple[str, Any]
@@ -318,7 +318,7 @@ def _unnamed(item: Any, layout: Layout, named: list[Reference]) -> list[Referenc
     return [
         (UNNAMED + _CLASS_NAME(type(other)), other)
         for other in gc.get_referents(item)
-        if id(other) not in known
+        if id(other) not in known and not may_be_a_frames_copy(other)
     ]
 
 

@@ -9,7 +9,7 @@ from itertools import repeat
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .frames import is_own, variables
+from .frames import is_own, may_be_a_frames_copy, variables
 
 Objects = dict[int, Any]
 
@@ -23,17 +23,18 @@ class Strays(NamedTuple):
 
 
 def all_strays(frames: list[FrameType]) -> Strays:
-    left = _by_id(gc.get_objects())
     start: list[Any] = [sys.modules, *frames]
     for frame in frames:
         if not is_own(frame.f_code.co_filename):
             start += [frame.f_globals, *variables(frame).values()]
+    left = _by_id(gc.get_objects())
+    left.pop(id(start), None)
     _drop_reachable(left, start)
     del start
     ids = set(left)
     outside = _held_from_outside(left)
     _drop_reachable(left, outside)
-    return Strays(outside, list(left.values()), ids)
+    return Strays([it for it in outside if not may_be_a_frames_copy(it)], list(left.values()), ids)
 
 
 def young_garbage() -> Strays:
