@@ -39,7 +39,6 @@ class Plugin:
 
     def run(self) -> Iterator[tuple[int, int, str, type[Plugin]]]:
         from torchmemlint.engine.analyser import internal_error
-        from torchmemlint.report.terminal import printable
         from torchmemlint.settings import SettingsError
 
         # An exception would make flake8 discard the findings of every file.
@@ -50,6 +49,9 @@ class Plugin:
         except Exception as error:
             problems = [(1, 1, f"TML000 {internal_error(error)}")]
         for line, column, text in problems:
+            # It loads rich, which most runs can do without.
+            from torchmemlint.report.terminal import printable
+
             yield line, column - 1, printable(text), Plugin
 
     def _problems(self) -> list[tuple[int, int, str]]:

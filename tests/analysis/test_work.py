@@ -1,7 +1,9 @@
 """Work grows in step with the code, all of it is counted, and every check ends."""
 
 import ast
+import gc
 import runpy
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -9,6 +11,8 @@ from unittest import mock
 
 import pytest
 
+from torchmemlint.project.deep_stack import on_deep_stack
+from torchmemlint.project.garbage import collector_held_back
 from torchmemlint.project.work import meter
 from torchmemlint.rules.checker import Checker
 from torchmemlint.settings import AnalysisOptions
@@ -96,3 +100,34 @@ def test_walks_over_syntax_are_counted():
     with mock.patch("ast.iter_child_nodes", wraps=ast.iter_child_nodes) as visits:
         outcome, work = checked(text)
     assert len(outcome.findings) > 1 and visits.call_count < work
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs signals for a thread")
+def test_ctrl_c_ends_the_work_before_the_caller_goes_on():
+    ended = []
+
+    def work():
+        try:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            while not ended:
+                pass
+        finally:
+            ended.append("work")
+
+    with pytest.raises(KeyboardInterrupt):
+        on_deep_stack(work)
+    ended.append("caller")
+    assert ended == ["work", "caller"]
+
+
+def test_a_check_leaves_the_cycle_collector_little_to_free():
+    checker = Checker(ProjectFiles(disk=False), AnalysisOptions())
+    text = "import torch\ndef train(model, loader):\n    for x in loader:\n"
+    text += "        model(x + 1).sum().backward()\n" * 50
+
+    checker.check("/project/train.py", text)
+    with collector_held_back():
+        gc.collect(0)
+        checker.check("/project/train.py", text)
+        # The run makes thousands of objects, nearly all on cycles.
+        assert gc.collect(0) < 100

@@ -17,7 +17,7 @@ from torchmemlint.analysis.interpret import entries
 from torchmemlint.analysis.interpret.entries import Entry
 from torchmemlint.analysis.values.base import Over, Value
 from torchmemlint.project.deep_stack import OutOfTime
-from torchmemlint.project.garbage import Collector
+from torchmemlint.project.garbage import Arena
 from torchmemlint.project.index import MOST_CHARACTERS_READ, Project
 from torchmemlint.project.modules import Module, Scope
 from torchmemlint.project.trees import last_name
@@ -44,7 +44,6 @@ class Survey(Generic[R]):
     options: AnalysisOptions
     # Not called for a file that has nothing to do with torch.
     rules: Callable[[], R]
-    collector: Collector
     # The lines at which a run had too little work left to follow more calls, or to end.
     gave_up_at: set[int] = field(default_factory=set)
     # The lines from which it did not go all the way, and how far it went.
@@ -56,8 +55,6 @@ class Survey(Generic[R]):
     _left_open: dict[Scope, set[str]] = field(default_factory=dict)
     _repeated: set[Scope] = field(default_factory=set)
     _with_gradients: set[Scope] = field(default_factory=set)
-    # A claim keeps its run's values until the check ends.
-    _has_claims: bool = False
     _needs: Needs = field(default_factory=Needs)
 
     @property
@@ -109,6 +106,7 @@ class Survey(Generic[R]):
 
     def _run(self, entry: Entry) -> tuple[list[Claim], set[ast.AST | Scope]]:
         if entry not in self._runs:
+            arena = Arena()
             try:
                 # One function must leave work for the others.
                 with meter.allowing(meter.left // 2):
@@ -116,9 +114,9 @@ class Survey(Generic[R]):
             except OutOfWork:
                 self._runs[entry] = [], set()
                 self.gave_up_at.add(self._line_of(entry.scope))
-            self._has_claims |= bool(self._runs[entry][0])
-            if not self._has_claims:
-                self.collector.sweep()
+            # A rule's claim needs its run's values until the check ends.
+            if all(type(claim) is Claim for claim in self._runs[entry][0]):
+                arena.free()
         return self._runs[entry]
 
     def _line_of(self, scope: Scope) -> int:

@@ -26,20 +26,13 @@ from torchmemlint.settings import SettingsError, absolute_path
 from torchmemlint.source.discovery import discover, is_excluded
 from torchmemlint.source.disk import relative_path
 
-# About 200 MB. Most runs end before that, and so never pay for a collection.
-_OBJECTS_OF_A_USUAL_RUN = 1_600_000
-# A run of more files is sure to need collections, and many small ones cost less than a late large one.
-_FILES_OF_A_USUAL_RUN = 400
-
 
 def main(argv: list[str]) -> int:
     options = parse_options(argv)
-    collect_garbage_rarely(first_after=_OBJECTS_OF_A_USUAL_RUN)
+    collect_garbage_rarely()
     linter = Linter(settings_finder(options), use_baselines=options.write_baseline is None)
     piped = sys.stdin.buffer.read() if options.stdin else None
     paths = _paths(options, linter, piped)
-    if len(paths) > _FILES_OF_A_USUAL_RUN:
-        collect_garbage_rarely()
     with closing(ProgressBar(sys.stderr)) as bar:
         run = Run(linter, paths, cache=_cache(options, linter), jobs=options.jobs, progress=bar.update)
     changes = []
@@ -84,7 +77,8 @@ def _complain(outcome: Outcome, paths: Sequence[str], show_limits: bool) -> None
     notes = (*report.skipped, *(report.limits if show_limits else ()))
     warnings = (*outcome.warnings, *report.unfinished)
     for level, errors in (("note", notes), ("warning", warnings), ("error", report.errors)):
-        emit(as_lines(complaint(error, level) for error in errors), sys.stderr)
+        if errors:
+            emit(as_lines(complaint(error, level) for error in errors), sys.stderr)
     if not paths:
         complain("no file was checked: the paths hold no .py or .ipynb file that is not excluded", "warning")
 

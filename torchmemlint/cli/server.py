@@ -9,6 +9,9 @@ from importlib.util import find_spec
 from torchmemlint.cli.streams import USAGE_ERROR, complain
 from torchmemlint.project.garbage import collect_garbage_rarely
 
+# It runs for days, so it should neither hold much garbage nor pause for long.
+_OBJECTS_BEFORE_A_COLLECTION = 50_000
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("torchmemlint server", description="Run the language server.")
@@ -19,7 +22,7 @@ def main(argv: list[str]) -> int:
         return USAGE_ERROR
     from torchmemlint.server.protocol import serve
 
-    collect_garbage_rarely()
+    collect_garbage_rarely(after=_OBJECTS_BEFORE_A_COLLECTION)
     # Or a full collection would walk the protocol's thousands of classes in the middle of an edit.
     gc.freeze()
     return serve()

@@ -39,12 +39,16 @@ def on_deep_stack(work: Callable[[], T], seconds: float = math.inf) -> T:
         return work()
     results: list[T] = []
     failures: list[BaseException] = []
+    # After Ctrl-C, `join` may take a running thread for ended.
+    done = threading.Event()
 
     def run() -> None:
         try:
             results.append(work())
         except BaseException as failure:
             failures.append(failure)
+        finally:
+            done.set()
 
     run.__code__ = run.__code__.replace(co_stacksize=_FRAME_SLOTS)
     with _lock:
@@ -54,9 +58,14 @@ def on_deep_stack(work: Callable[[], T], seconds: float = math.inf) -> T:
         stack_size = threading.stack_size(_STACK_BYTES)
         try:
             thread.start()
+            _wait_for(thread, seconds)
+        except KeyboardInterrupt:
+            # Left running, it would share the meter and the arenas with the next check.
+            _raise_in(thread, KeyboardInterrupt)
+            done.wait(_SECONDS_TO_WIND_UP)
+            raise
         finally:
             threading.stack_size(stack_size)
-        _wait_for(thread, seconds)
         sys.setrecursionlimit(recursion_limit)
     if failures:
         raise failures[0]
@@ -68,9 +77,12 @@ def _wait_for(thread: threading.Thread, seconds: float) -> None:
     thread.join(_SECONDS_BETWEEN_LOOKS)
     while thread.is_alive():
         if time.process_time() > deadline:
-            import ctypes
-
-            identity = ctypes.c_ulong(thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(OutOfTime))
+            _raise_in(thread, OutOfTime)
             deadline = time.process_time() + _SECONDS_TO_WIND_UP
         thread.join(_SECONDS_BETWEEN_LOOKS)
+
+
+def _raise_in(thread: threading.Thread, error: type[BaseException]) -> None:
+    import ctypes
+
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(error))

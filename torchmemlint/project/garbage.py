@@ -1,46 +1,48 @@
-"""Keeps the cycle collector from taking much of the time, and garbage from taking much of the memory."""
+"""Frees what a check has made without the cycle collector, which goes over it many times."""
 
 from __future__ import annotations
 
 import atexit
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-# How many new objects there may be before a collection.
-_AFTER_A_RUN, _BETWEEN_CHECKS, _WITHIN_A_CHECK = 2_000, 50_000, 800_000
+# About 200 MB of new objects. The syntax trees that are kept come to less.
+_OBJECTS_BEFORE_A_COLLECTION = 1_600_000
+
+# Checks run one at a time, so one list serves all arenas.
+_tracked: list[object] = []
+# For an object that is on cycles. It must not be used once the arena that it was made in is freed.
+track = _tracked.append
 
 
-def collect_garbage_rarely(first_after: int = _BETWEEN_CHECKS) -> None:
+class Arena:
+    """The objects that are tracked from now on."""
+
+    def __init__(self) -> None:
+        self._start = len(_tracked)
+
+    def free(self) -> None:
+        """Emptying them breaks their cycles."""
+        for each in _tracked[self._start :]:
+            each.__dict__.clear()
+        del _tracked[self._start :]
+
+
+def collect_garbage_rarely(after: int = _OBJECTS_BEFORE_A_COLLECTION) -> None:
     """For processes that only lint. The collector would keep scanning syntax trees, and free nothing."""
-    gc.set_threshold(first_after)
+    gc.set_threshold(after)
     # Spares the last collection, as the system takes the memory back anyway.
     atexit.unregister(gc.freeze)
     atexit.register(gc.freeze)
 
 
-class Collector:
-    """Holds the collector back for one check. The values of a run all live until it ends, and no longer."""
-
-    def __enter__(self) -> Collector:
-        self._usual = gc.get_threshold()[0]
-        self._collections = _collections()
-        gc.set_threshold(self._usual and gc.get_count()[0] + _WITHIN_A_CHECK)
-        return self
-
-    def sweep(self) -> None:
-        """Garbage is freed twice as fast while it is still in the processor's cache."""
-        if gc.get_count()[0] > (self._usual if self._usual > _BETWEEN_CHECKS else _AFTER_A_RUN):
-            gc.collect(0)
-            self._collections += 1
-            self._usual = min(self._usual, _BETWEEN_CHECKS)
-
-    def __exit__(self, *_: object) -> None:
-        if _collections() > self._collections:
-            # One that came unasked has made old what was alive then.
-            gc.collect()
-            self._usual = min(self._usual, _BETWEEN_CHECKS)
-        self.sweep()
-        gc.set_threshold(self._usual)
-
-
-def _collections() -> int:
-    return sum(each["collections"] for each in gc.get_stats())
+@contextmanager
+def collector_held_back() -> Iterator[None]:
+    """For one check, in any process."""
+    usual = gc.get_threshold()[0]
+    gc.set_threshold(usual and max(usual, _OBJECTS_BEFORE_A_COLLECTION))
+    try:
+        yield
+    finally:
+        gc.set_threshold(usual)

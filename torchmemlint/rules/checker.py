@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from torchmemlint.findings import Finding, SourceError
 from torchmemlint.project.deep_stack import OutOfTime, on_deep_stack
-from torchmemlint.project.garbage import Collector
+from torchmemlint.project.garbage import Arena, collector_held_back
 from torchmemlint.project.index import Files, ModuleCache, Project
 from torchmemlint.registry import RULES
 from torchmemlint.rules import load
@@ -56,24 +56,28 @@ class Checker:
         """Raises SourceError for text that cannot be checked. `tree` spares parsing it."""
         seconds = _SECONDS_OF_A_FILE + _SECONDS_OF_A_CHARACTER * len(text)
         try:
-            with Collector() as collector:
-                return on_deep_stack(lambda: self._check(path, text, tree, collector), seconds)
+            with collector_held_back():
+                return on_deep_stack(lambda: self._check(path, text, tree), seconds)
         except OutOfTime:
             return Outcome((), frozenset(), {}, {}, ((1, _OUT_OF_TIME),), repeatable=False)
         except RecursionError:
             raise SourceError("too deep to check: the code is nested or chained too far") from None
 
-    def _check(self, path: str, text: str, tree: ast.Module | None, collector: Collector) -> Outcome:
+    def _check(self, path: str, text: str, tree: ast.Module | None) -> Outcome:
         from torchmemlint.analysis.survey import Survey
 
         self._modules.trim()
         project = Project(self._files, self._modules, self._modules.get(path, text, tree))
-        survey = Survey(project, self._options, cache(lambda: self._visitors(project)), collector)
-        claims = survey.claims()
-        findings = survey.rules().findings(claims, survey.is_a_test) if claims else []
+        survey = Survey(project, self._options, cache(lambda: self._visitors(project)))
+        arena = Arena()
+        try:
+            claims = survey.claims()
+            findings = survey.rules().findings(claims, survey.is_a_test) if claims else []
+        finally:
+            arena.free()
         unfinished = [(line, _OUT_OF_WORK) for line in sorted(survey.gave_up_at)[:1]]
         if survey.is_a_test:
-            # Hardly any file imports a test, and a tree that is freed now is never scanned by the collector.
+            # Hardly any file imports a test.
             self._modules.forget(path)
         return Outcome(
             tuple(findings),

@@ -22,6 +22,7 @@ from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Alias, Call, Carried, Result, constant
 from torchmemlint.analysis.values.run import Run
 from torchmemlint.analysis.values.trace import Backward, Move, Operation
+from torchmemlint.project.garbage import track
 from torchmemlint.project.index import Project
 from torchmemlint.project.modules import Comprehension, Scope
 from torchmemlint.project.work import reachable, walk
@@ -58,6 +59,9 @@ class Flow:
         self.holders = Holders(run.trace, self.modules)
         self.sizes = Sizes(self.graphs)
         self._places: dict[Kind, dict[tuple[Frame, ast.AST], list[tuple[Site, Any]]]] = {}
+        # Each remembers what its methods gave, which is a cycle.
+        for part in (self.graphs, self.graphs.evidence, self.modules, self.steps, self.leaks):
+            track(part)
 
     def within(self, frame: Frame, source_of: Callable[[CSTNode], ast.AST]) -> Flow:
         flow = copy(self)

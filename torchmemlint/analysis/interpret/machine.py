@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -23,6 +23,7 @@ from torchmemlint.analysis.values.data import (
 )
 from torchmemlint.analysis.values.objects import Container, Function, Instance, Network
 from torchmemlint.analysis.values.trace import Escape, Operation, Store, Trace
+from torchmemlint.project.garbage import track
 from torchmemlint.project.index import Project
 from torchmemlint.project.modules import Module, Scope
 from torchmemlint.project.work import meter, spend
@@ -42,6 +43,7 @@ class Exit(Enum):
 
 class Machine(ABC):
     def __init__(self, project: Project, scope: Scope, large_size: float) -> None:
+        track(self)
         self.project = project
         self.entry = scope
         # A constructor that is given a number this large may build an oversized layer.
@@ -61,13 +63,13 @@ class Machine(ABC):
         # The old state of each cell that the open branches have written.
         self.journal: list[tuple[Cell, Value | None, int]] = []
         # What each function's calls have cost, for as long as none did anything with a model.
-        self.idle_steps: Counter[Scope] = Counter()
+        self.idle_steps: dict[Scope, int] = defaultdict(int)
         self.module_calls = 0
         # The calls deep in other files since a module was last called.
         self.far_calls = 0
         # How often the unrolled loops that are under way repeat the current statement.
         self.copies = 1
-        self.running: Counter[Scope] = Counter()
+        self.running: dict[Scope, int] = defaultdict(int)
         self.closures: list[tuple[Function, Value | None]] = []
         self.hooks: dict[Value, list[tuple[Value, Value]]] = {}
         self.summaries: dict[Hashable, Callable[[Arguments, ast.AST], Value]] = {}

@@ -9,6 +9,7 @@ from enum import Enum, IntEnum, auto
 from typing import Literal, NamedTuple
 
 from torchmemlint.knowledge.library import Hook
+from torchmemlint.project.garbage import track
 from torchmemlint.project.modules import Scope
 from torchmemlint.project.work import Counted, spend
 
@@ -94,6 +95,7 @@ class Value:
     period: int | None = None
 
     def __init__(self, site: Site, parents: tuple[Value, ...] = (), link: Link = Link.NONE) -> None:
+        track(self)
         self.site = site
         self.born = site.time
         self.link = link
@@ -180,6 +182,9 @@ class Frame:
     # What the paths that left early had changed.
     left: list[Changes] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        track(self)
+
 
 @dataclass(eq=False)
 class Loop:
@@ -203,6 +208,9 @@ class Loop:
     left: list[Changes] = field(default_factory=list)
     # For each value that a round stores, all that it reaches when the round ends.
     left_behind: dict[Value, Value] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        track(self)
 
     def spans(self, time: int) -> bool:
         return self.start <= time <= self.end

@@ -8,6 +8,7 @@ from typing import Literal
 
 from torchmemlint.analysis.values.base import NEVER, REST, Cell, Link, Loop, Role, Site, Value
 from torchmemlint.knowledge.torch_operations import Effect
+from torchmemlint.project.garbage import track
 from torchmemlint.project.work import spend
 
 # The key of an entry that is not a constant.
@@ -17,6 +18,7 @@ _MOST_LEAVES = 32
 
 class Const(Value):
     def __init__(self, value: object) -> None:
+        track(self)
         self.value = value
         self.subject = self
         self.users = []

@@ -10,6 +10,7 @@ from typing import Literal
 from torchmemlint.analysis.values.base import ALWAYS, Frame, Link, Over, Site, Value
 from torchmemlint.analysis.values.data import Arguments, Unknown, leaves
 from torchmemlint.analysis.values.entries import is_earlier_rounds
+from torchmemlint.project.garbage import track
 from torchmemlint.project.modules import Module, Scope
 from torchmemlint.project.work import spend
 
@@ -91,6 +92,7 @@ class Named(Object):
     """Something that a statement defines or imports. It is as old as the program."""
 
     def __init__(self) -> None:
+        track(self)
         self.subject = self
         self.users = []
         self.cells = {}
