@@ -3,7 +3,6 @@
 import pytest
 from analysis_support import PROGRAMS, check, name_of, places
 
-from torchmemlint.analysis.interpret import names
 from torchmemlint.knowledge import conventions
 
 HOLD_BACK = (conventions.DTYPE, conventions.INFERENCE_METHOD, conventions.FREEZER)
@@ -110,7 +109,6 @@ def test_a_finding_that_rests_on_a_name_says_so(path, monkeypatch):
     monkeypatch.setattr(
         conventions.Guess, "means", lambda guess, name: guess in HOLD_BACK and guessing(guess, name)
     )
-    monkeypatch.setattr(names, "_is_loader_name", lambda name: False)
     # Names also pick the functions that are worth a run, which decides nothing about them.
     monkeypatch.setattr("torchmemlint.analysis.planning.has_signs", lambda scope: True)
     assert not silent or silent <= places(check(text, path))

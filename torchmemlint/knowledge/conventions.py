@@ -4,8 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from torchmemlint.knowledge.library import words
+
+
+@lru_cache(8192)
+def _matches(pattern: str, name: str) -> bool:
+    return re.fullmatch(pattern, name) is not None
 
 
 @dataclass(frozen=True)
@@ -14,7 +20,7 @@ class Guess:
     taken_for: str
 
     def means(self, name: str) -> bool:
-        return re.fullmatch(self.pattern, name) is not None
+        return _matches(self.pattern, name)
 
     def assumption(self, name: str) -> str:
         """What a finding that rests on the guess says about it."""

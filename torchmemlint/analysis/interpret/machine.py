@@ -236,13 +236,14 @@ class Machine(ABC):
         """Run code that had run before this run began. Its times are negative, and no branch undoes it."""
         saved = self.journal, self.exit, self.grad.value, self._is_aside, self.oldest_written
         visited, self.visited = self.visited, set()
+        outer, statement, self.context = self.context, self.statement, Context(frame)
         self.journal, self.exit, self.grad.value = [], None, Const(True)
         if not self._is_aside:
             self.clock, self._other_clock, self._is_aside = self._other_clock, self.clock, True
         try:
-            with self.within(Context(frame)):
-                yield
+            yield
         finally:
+            self.context, self.statement = outer, statement
             self.visited = visited
             if not saved[3]:
                 self.clock, self._other_clock = self._other_clock, self.clock

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-from functools import lru_cache
 
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.values.base import ALWAYS, Cell, Frame, Over, Role, Value
@@ -70,7 +69,7 @@ def store_in(m: Machine, owner: Class | Namespace, name: str, value: Value, node
 def hint(name: str, value: Value) -> None:
     """A name may suggest a loader, unless the value is known to be something else."""
     if (
-        _is_loader_name(name)
+        conventions.LOADER.means(name)
         and not value.has_role(Role.LOADER)
         and any(map(_may_be_a_loader, leaves(value)))
     ):
@@ -86,11 +85,6 @@ def _may_be_a_loader(value: Value) -> bool:
         case Stream():
             return value.kind not in ("range", "weights", "modules")
     return not (isinstance(value, Const | Named | Network) or value.is_tensor)
-
-
-@lru_cache(4096)
-def _is_loader_name(name: str) -> bool:
-    return conventions.LOADER.means(name)
 
 
 def _frame_of(m: Machine, name: str) -> Frame:
@@ -115,7 +109,9 @@ def _work_out(m: Machine, frame: Frame, name: str) -> Cell | None:
 
 
 def _remember(frame: Frame, name: str, value: Value) -> Value:
-    frame.cells.setdefault(name, Cell(frame, name, None, ALWAYS)).value = value
+    if name not in frame.cells:
+        frame.cells[name] = Cell(frame, name, None, ALWAYS)
+    frame.cells[name].value = value
     return value
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal
 
 from torchmemlint.analysis.values.base import NEVER, REST, Cell, Link, Loop, Role, Site, Value
@@ -62,8 +63,11 @@ class Test(Plain):
         self.kind = kind
         self.key = key or self
         # How many terms it has when it is written out.
-        terms = (leaf for parent in parents for leaf in leaves(parent))
-        self.size: int = min(sum(term.size if type(term) is Test else 1 for term in terms) + 1, NEVER)
+        size = 1
+        for parent in parents:
+            for term in leaves(parent):
+                size += term.size if type(term) is Test else 1
+        self.size: int = min(size, NEVER)
 
 
 class Tensor(Value):
@@ -125,7 +129,7 @@ class Item(Unknown):
         self.place = source.place
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Arguments:
     positional: list[Value] = field(default_factory=list)
     keywords: dict[str, Value] = field(default_factory=dict)
@@ -209,7 +213,7 @@ class Choice(Value):
 
 
 def leaves_of(site: Site, options: tuple[Value, ...]) -> tuple[Value, ...]:
-    found = tuple(dict.fromkeys(leaf for option in options for leaf in leaves(option)))
+    found = tuple(dict.fromkeys(chain.from_iterable(map(leaves, options))))
     spend(len(found))
     return found if len(found) <= _MOST_LEAVES else _pooled(site, found)
 
