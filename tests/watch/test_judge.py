@@ -166,6 +166,24 @@ def test_holders(holder, options, expected):
     assert outcome(replay(holder, **options)) == expected
 
 
+@pytest.mark.parametrize("members_grow", [False, True])
+def test_a_ring_whose_members_have_random_sizes_whenever_the_censuses_fall(members_grow):
+    outcomes = []
+    for rng in map(random.Random, range(200)):
+        slots = rng.choice((8, 20, 50))
+        sizes = [rng.uniform(MB, 2 * MB) * (1 + members_grow * step / 50) for step in range(301)]
+
+        def ring(step, slots=slots, sizes=sizes):
+            members = sizes[max(step - slots, 0) : step]
+            return Reading(Size(host=sum(members), tensors=len(members)), 1, len(members))
+
+        steps = sorted({*STEPS[:8], *rng.sample(range(16, 300), rng.choice((4, 8, 16))), 300})
+        outcomes.append(outcome(replay(ring, steps=steps)))
+    passed = sum(it in ("levelled", "nothing") for it in outcomes)
+    # By chance, the last few censuses of a growing one may show no rise.
+    assert passed <= 4 if members_grow else passed == len(outcomes)
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -188,6 +206,7 @@ def test_holders(holder, options, expected):
         ({"heap": lambda step: 400_000 * (step // 45)}, "not judged"),
         ({"heap": lambda step: 50 * MB * (step > 100)}, "nothing"),
         ({"reserved": lambda step: 20 * MB * min(step, 40)}, "nothing"),
+        ({"reserved": lambda step: 20 * MB * min(step, 75), "steps": (*range(5, 80, 5), 185)}, "nothing"),
         ({"holder": lambda step: blocks(min(step, 30)), "heap": steady}, "levelled, native"),
         ({"events": [{"steps": step, "heap": steady(step)} for step in range(186, 200)]}, "not judged"),
         (

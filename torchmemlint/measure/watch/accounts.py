@@ -26,6 +26,8 @@ _CERTAIN_BESIDE_NEW_SHAPES = 64_000_000
 _DOUBTFUL_AT_ONE_PACE, _ONE_PACE = 64_000, 1.2
 # One jump is a library that is used for the first time. From the second number on, less in all is a doubt.
 _JUMPS, _MANY_JUMPS = 2, 3
+# They have ended once the counters have been level for this many times their longest gap.
+_GAPS_OF_A_STOP = 3
 # Native growth is that of C objects if the bytes for each vary by less than this factor.
 _IN_STEP = 1.5
 # The estimate for graph nodes and tensors is scaled to the heap by the last few censuses, within these
@@ -193,6 +195,10 @@ def _in_jumps(balances: list[Balance], gain: books.Gain, least: float, fewest: i
     late = [at for at, balance in enumerate(balances[1:]) if at and balance.step > start.step]
     jumps = [at for at in late if min(levels[at:]) > max(levels[:at]) + books.NOISE]
     if len(jumps) < fewest:
+        return None
+    # Each jump lies somewhere between two censuses.
+    longest_gap = max(balances[b + 1].step - balances[a].step for a, b in pairwise(jumps))
+    if balances[-1].step - balances[jumps[-1] + 1].step > _GAPS_OF_A_STOP * longest_gap:
         return None
     gained = levels[-1] - levels[jumps[0] - 1]
     rate = gained / (balances[-1].step - balances[jumps[0]].step)

@@ -10,6 +10,8 @@ from torchmemlint.runtime.watch.leaks.series import Pace, Point, Reading
 
 # Sampled sizes wobble by less than this.
 _WOBBLE = 0.01
+# Members of random sizes that replace each other change their sum by less than this.
+_WOBBLE_OF_MEMBERS = 0.5
 # A gain is a rise if it is at this share of the mean rate: a list that reallocates itself has not risen.
 _LEAST_SHARE = 0.1
 # The first part of a climb is warm-up, and its last part says whether it goes on.
@@ -67,6 +69,15 @@ class Climb(NamedTuple):
     def falls(self) -> int:
         return sum(b.size.total < a.size.total * (1 - _WOBBLE) for (_, a), (_, b) in pairwise(self.points))
 
+    @property
+    def outgrows_its_wobble(self) -> bool:
+        return self.gain.total > self.first.size.total * _WOBBLE_OF_MEMBERS
+
+    def floor(self) -> Climb:
+        """The points that no later one is below."""
+        totals = [reading.size.total for _, reading in self.points]
+        return Climb([point for at, point in enumerate(self.points) if totals[at] <= min(totals[at:])])
+
     def floors(self, parts: int) -> list[float]:
         """The lowest size in each of so many parts, if there are two points for each."""
         totals = [reading.size.total for _, reading in self.points]
@@ -116,8 +127,15 @@ class Climb(NamedTuple):
 
     def _quiet(self, pace: Pace) -> int:
         """The steps without growth that mean something."""
-        gap = max(pace.longest_gap, self.mean_gap)
-        return max(_GAPS_OF_A_STOP * gap, 2 * self.longest_pause, _FEWEST_QUIET_STEPS)
+        growing = self._until_it_only_wobbles()
+        gap = max(pace.longest_gap, growing.mean_gap)
+        return max(_GAPS_OF_A_STOP * gap, 2 * growing.longest_pause, _FEWEST_QUIET_STEPS)
+
+    def _until_it_only_wobbles(self) -> Climb:
+        """A full container's size goes up and down with its members', and no such rise ends a pause."""
+        filled_at = next(step for step, reading in self.points if reading.items >= self.last.items)
+        is_level = self.items_gained > 0 and not self.since(filled_at).outgrows_its_wobble
+        return self.until(filled_at) if is_level else self
 
     def recent(self, pace: Pace) -> Climb:
         return self.since(self.points[-1][0] - max(self._quiet(pace), self.span * _RECENT))

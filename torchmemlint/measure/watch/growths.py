@@ -96,7 +96,9 @@ def unexplained_in(loop: Judgement) -> Iterator[Unexplained]:
 def doubts_in(loop: Judgement) -> list[str]:
     doubted = [growth for growth in loop.growths if growth.is_worth_a_doubt]
     gains = [(f"`{written(it.series.path)}`", it.climb.gain.total) for it in doubted]
-    gains += [("memory that no holder explains", it.bytes) for it in loop.remainders if not it.is_certain]
+    for rest in (it for it in loop.remainders if not it.is_certain):
+        subject = "the allocator's reserve" if rest.kind == "reserve" else "memory that no holder explains"
+        gains.append((subject, rest.bytes))
     return [
         f"{subject} has gained {size(gain)}; a longer run would tell whether it leaks"
         for subject, gain in sorted(gains, key=lambda entry: -entry[1])[:_MOST_DOUBTS]

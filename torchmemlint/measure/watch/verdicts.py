@@ -243,9 +243,11 @@ def _by_its_members(growth: Growth, setting: Setting) -> Growth | None:
     if not is_bounded_by_length or len(steps) <= _RISES_OF_A_DOUBT:
         return None
     rest = Climb([(step, it._replace(limit=0)) for step, it in growth.climb.since(steps[0]).points])
-    if rest.falls or rest.gain.total <= 0:
+    if rest.gain.total <= 0 or (rest.falls and not rest.outgrows_its_wobble):
         return None
-    found = _unreleased(Growth(replace(growth.series, pace=Pace()), rest), setting)
+    found = _unreleased(Growth(replace(growth.series, pace=Pace()), rest.floor()), setting)
+    if found and found.verdict == "doubt" and not found.is_reported and rest.outgrows_its_wobble:
+        return replace(growth, verdict="doubt")
     return found if found and found.is_reported else None
 
 
