@@ -129,7 +129,11 @@ class _Replay:
     def advice(self, peak: int, limit: int | None) -> Advice:
         remedies = [self.remedy(it[0], peak, self.peak_with(it[:1])) for it in self.variants]
         worthwhile = (it for it in remedies if it.saved_bytes >= max(peak * _LEAST_SHARE, _LEAST_BYTES))
-        plan = _plan(self, peak, limit) if limit is not None and peak > limit else None
+        plan = None if limit is None else _plan(self, peak, limit)
+        roomier = None if self._run.aim is None else _plan(self, peak, self._run.aim)
+        # Room for a doubt is not worth a change in what the model learns.
+        if roomier and roomier.fits and _harm(roomier) <= _harm(plan):
+            plan = roomier
         return Advice(limit, tuple(sorted(worthwhile, key=lambda it: -it.saved_bytes)), plan)
 
     def remedy(self, change: Change, before: int, after: int) -> Remedy:
@@ -165,6 +169,11 @@ def _reach(run: Run, peak: Peak) -> bool:
     total, time = timeline.highest(phase) if timeline else (0, 0)
     if not timeline or not total:
         return False
+    gradients = sum(block.size for block in timeline.alive_at(time) if block.role == "gradients")
+    if peak.parts["gradients"] - gradients > (peak.bytes - total) / 2 > peak.bytes * _MARGIN / 2:
+        # The program accumulates, and its peak is in a later batch of a step than the timeline has.
+        timeline.blocks = batches.with_earlier_gradients(timeline, timeline.blocks)
+        total, time = timeline.highest(phase)
     lacking = max(peak.bytes - total, 0)
     piled = min(lacking, math.inf if timeline.results() else _piled_up(run, peak, timeline.alive_at(time)))
     scaling = sum(block.size for block in timeline.alive_at(time) if block.scales)
@@ -190,11 +199,26 @@ def _piled_up(run: Run, peak: Peak, alive: list[Block]) -> float:
     return max(peak.parts["other"] - peak.untraced_bytes - other, 0)
 
 
-def _plan(replay: _Replay, peak: int, limit: int) -> Plan:
+def _plan(replay: _Replay, peak: int, limit: int) -> Plan | None:
+    if peak <= limit:
+        return None
+    ordered = sorted((it for it in replay.variants if it[0].is_sure), key=lambda it: _intrusiveness(it[0]))
+    steps = _enough(replay, ordered, limit)
+    while slight := next((it for it in reversed(steps) if _is_not_worth_it(it, steps, replay, limit)), None):
+        ordered = [variants for variants in ordered if variants[0].kind != slight.kind]
+        steps = _enough(replay, ordered, limit)
+    if (lowest := min(replay.peak_with(steps), peak)) > limit or not steps:
+        return Plan((), lowest, fits=False)
+    remedies = []
+    for count, change in enumerate(steps, 1):
+        remedies.append(replay.remedy(change, peak, peak := replay.peak_with(steps[:count])))
+    return Plan(tuple(remedies), peak, fits=True)
+
+
+def _enough(replay: _Replay, ordered: list[list[Change]], limit: int) -> list[Change]:
     """Takes remedies from the least intrusive until they fit, and then gives back all that it can."""
     chosen: dict[str, Change] = {}
-    room, lowest = limit * (1 - _MARGIN), peak
-    ordered = sorted((it for it in replay.variants if it[0].is_sure), key=lambda it: _intrusiveness(it[0]))
+    room, lowest = limit * (1 - _MARGIN), replay.peak_with([])
     for *_, strongest in ordered:
         if lowest <= room:
             break
@@ -202,16 +226,25 @@ def _plan(replay: _Replay, peak: int, limit: int) -> Plan:
         if (lower := replay.peak_with([*chosen.values(), strongest])) <= lowest * (1 + _MARGIN):
             chosen[strongest.kind], lowest = strongest, lower
     if lowest > limit:
-        return Plan((), lowest, fits=False)
+        return list(chosen.values())
     for variants in reversed([it for it in ordered if it[0].kind in chosen]):
         others = [change for change in chosen.values() if change.kind != variants[0].kind]
         options = ([*others, *milder] for milder in ([], *([it] for it in variants)))
         enough = next(it for it in options if replay.peak_with(it) <= max(room, lowest))
         chosen = {change.kind: change for change in enough}
-    steps, remedies = sorted(chosen.values(), key=_intrusiveness), []
-    for count, change in enumerate(steps, 1):
-        remedies.append(replay.remedy(change, peak, peak := replay.peak_with(steps[:count])))
-    return Plan(tuple(remedies), peak, fits=True)
+    return sorted(chosen.values(), key=_intrusiveness)
+
+
+def _is_not_worth_it(change: Change, steps: list[Change], replay: _Replay, limit: int) -> bool:
+    """Whether it changes what the model learns to save less than the replay can be wrong by."""
+    peak = replay.peak_with(steps)
+    if change.changes_learning != "yes" or peak > limit:
+        return False
+    return peak > replay.peak_with([it for it in steps if it is not change]) * (1 - _LEAST_SHARE)
+
+
+def _harm(plan: Plan | None) -> int:
+    return max((_LEARNING.index(it.changes_learning) for it in plan.remedies), default=0) if plan else 0
 
 
 def _intrusiveness(change: Change) -> tuple[int, int]:

@@ -2,23 +2,41 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from itertools import pairwise
+from itertools import product
+from typing import NamedTuple
 
-from torchmemlint.measure.advice.changes import Change, Run, has_batch_norm
+from torchmemlint.measure.advice import losses
+from torchmemlint.measure.advice.changes import Change, Run, has_batch_norm, worded
+from torchmemlint.measure.advice.course import Course
 from torchmemlint.measure.advice.samples import are_compared, are_connected
-from torchmemlint.measure.advice.timeline import Block, Timeline
+from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of, totals
 from torchmemlint.measure.watch.places import place
-from torchmemlint.measure.watch.results import Learning
+from torchmemlint.measure.watch.results import Learning, Place
 from torchmemlint.runtime.watch.peak.timeline import Call
 
 
+class _Evaluation(NamedTuple):
+    """A call that is no part of training, with the most bytes that are alive until the next."""
+
+    highest: float
+    batch: int
+    model: str
+    framework: str | None
+    at: Place | None
+
+
 def smaller_batch(run: Run) -> Iterator[Change]:
-    if not run.training or not (call := _entrance(run.training, of_training=True)):
+    if not run.training:
         return
-    batch = call.batch_size or 0
-    if are_connected(run.training, batch):
+    course = run.training.course
+    # The first call's: a later one may get the batch's rows flattened.
+    sizes = (call.batch_size for call in course.outermost if call.site in course.training_sites)
+    batch = next(filter(None, sizes), 0)
+    if not batch or are_connected(run.training, batch):
         return
     learning: Learning = "yes"
     if are_compared(run.training, batch):
@@ -27,57 +45,121 @@ def smaller_batch(run: Run) -> Iterator[Change]:
         caveat = "batch norm sees fewer samples"
     else:
         learning, caveat = "no", "not so if the loss compares samples"
+    carrying = "; each part carries its own state from step to step" * _carries_state(run.training)
     # Only a divisor leaves as many samples in each step.
     for times in (it for it in range(2, batch + 1) if batch % it == 0):
         yield Change(
             "batch",
             f"a batch of {batch // times:,} in place of {batch:,}, accumulated {times:,} times",
-            _how_to_accumulate(run, times),
+            _how_to_accumulate(course, batch, times) + carrying,
             partial(_accumulated, 1 / times),
             learning,
             caveat,
         )
 
 
-def _how_to_accumulate(run: Run, times: int) -> str:
+def _how_to_accumulate(course: Course, batch: int, times: int) -> str:
     """By a factor, since a collator may make several rows of each sample."""
-    plain = f"call `(loss / {times}).backward()` on each of {times} batches, and then step once"
-    trainer = (
-        f"divide `per_device_train_batch_size` by {times}, and multiply `gradient_accumulation_steps` by it"
-    )
-    lightning = f"divide the loader's `batch_size` by {times}, and multiply `accumulate_grad_batches` by it"
-    # Lightning refuses that setting to a module that steps its own optimizers.
-    stages = (pair for it in run.timelines for pair in pairwise(stage.name for stage in it.course.stages))
-    return run.worded(plain, trainer, lightning if ("optimizer", "forward") in stages else None)
+    reduction = losses.reduction(course, batch)
+    match course.framework:
+        case "Trainer":
+            size, count = "`per_device_train_batch_size`", "`gradient_accumulation_steps`"
+            reduction = "mean" if losses.is_of_transformers(course) else reduction
+        case "Lightning":
+            size, count = "the loader's `batch_size`", "`accumulate_grad_batches`"
+        case _:
+            return _how_to_accumulate_by_hand(course, reduction, times)
+    setting = f"divide {size} by {times}, and multiply {count} by it"
+    if reduction == "mean":
+        return setting
+    return f"{setting}; that averages the losses, so also multiply by {times} any sum over the batch in yours"
+
+
+def _how_to_accumulate_by_hand(course: Course, reduction: str | None, times: int) -> str:
+    backward = "`self.manual_backward`" if course.framework else "a backward pass"
+    stepping = "each optimizer" if len(course.optimizers) > 1 else "the optimizer"
+    setting = f"split each batch in {times}, with {backward} for each part before {stepping} steps"
+    match reduction:
+        case "mean":
+            return f"{setting}; divide the loss by {times}"
+        case "sum":
+            return f"{setting}; the loss is a sum, so do not divide it"
+    return f"{setting}; divide the loss by {times}, except for any sum over the batch in it"
+
+
+def _carries_state(timeline: Timeline) -> bool:
+    """Whether a call takes what it returned before the last backward pass, as a recurrent model's does."""
+    course = timeline.course
+    backwards = [stage.began for stage in course.stages if stage.name == "backward"]
+    for block in timeline.blocks:
+        for giver, taker in product(block.output_of, block.input_of) if timeline.is_returned(block) else ():
+            first, second = course.calls[giver], course.calls[taker]
+            if first.site == second.site and any(first.began < it < second.began for it in backwards):
+                return True
+    return False
 
 
 def smaller_evaluation_batch(run: Run) -> Iterator[Change]:
-    entrances = [(call, it.course) for it in run.timelines if (call := _entrance(it, of_training=False))]
-    if not entrances:
+    found = sorted((it for line in run.timelines for it in _evaluations(line)), key=lambda it: -it.highest)
+    if not found or any(are_connected(timeline, found[0].batch) for timeline in run.timelines):
         return
-    call, course = max(entrances, key=lambda pair: pair[0].batch_size or 0)
-    batch = call.batch_size or 0
-    if any(are_connected(timeline, batch) for timeline in run.timelines):
-        return
-    for smaller in _halves(batch):
+    top = found[0]
+    for smaller in _halves(top.batch):
+        share = smaller / top.batch
+        left = max(peak_of(_evaluated(share, it, it.blocks)) for it in run.timelines)
+        # The figure holds only if the other calls that would pass it get smaller batches too.
+        settings = {(top.framework, top.at): _how_to_evaluate(top, share)}
+        for other in (it for it in found if it.highest > left):
+            where = f" at {other.at}" if other.at else ""
+            settings.setdefault((other.framework, other.at), _how_to_evaluate(other, share) + where)
         yield Change(
             "evaluation batch",
-            f"an evaluation batch of {smaller:,} in place of {batch:,}",
-            run.worded(
-                f"give the model {smaller:,} at a time",
-                f"`per_device_eval_batch_size={smaller}`",
-                f"`batch_size={smaller}` for the loaders of validation, test and prediction",
-            ),
-            partial(_evaluated, smaller / batch),
-            at=None if course.framework else place(course.place(call.at)),
+            f"an evaluation batch of {smaller:,} in place of {top.batch:,}",
+            "; also ".join(settings.values()),
+            partial(_evaluated, share),
+            at=top.at,
         )
 
 
-def _entrance(timeline: Timeline, of_training: bool) -> Call | None:
-    """The first call with a batch: a later one may get the batch's rows flattened."""
-    course = timeline.course
-    calls = (it for it in course.outermost if ((it.layer, it.at) in course.training_sites) == of_training)
-    return next((call for call in calls if call.batch_size), None)
+def _evaluations(timeline: Timeline) -> Iterator[_Evaluation]:
+    course, paths = timeline.course, timeline.course.paths(fold=False)
+    training = [call for call in course.outermost if call.site in course.training_sites]
+    highest: dict[Call, float] = defaultdict(float)
+    for time, total in totals(timeline.blocks):
+        call = course.outermost_at(time)
+        if call and call.site not in course.training_sites and not course.is_in_backward(time):
+            highest[call] = max(highest[call], total)
+    for call, total in highest.items():
+        if (batch := _samples_of(call, timeline)) > 1:
+            at = None if call.framework else place(course.place(course.own_line(call, training)))
+            yield _Evaluation(total, batch, paths[call.layer], call.framework, at)
+
+
+def _samples_of(call: Call, timeline: Timeline) -> int:
+    """Its rows may be those of a batch that an earlier call took, flattened. That batch is still there."""
+    course, rows = timeline.course, call.batch_size or 0
+    for block in timeline.batches:
+        first = course.calls[block.input_of[0]]
+        is_alongside = first.began < call.began < block.died and first.callers[1:] == call.callers[1:]
+        is_a_multiple = (first.batch_size or 0) > 1 and not rows % (first.batch_size or 1)
+        is_of_another = first.layer != call.layer and first.site not in course.training_sites
+        if is_alongside and is_a_multiple and is_of_another:
+            return min(rows, first.batch_size or rows)
+    return rows
+
+
+def _how_to_evaluate(evaluation: _Evaluation, share: float) -> str:
+    batch = _smaller(evaluation.batch, share)
+    return worded(
+        evaluation.framework,
+        f"give `{evaluation.model}` batches of {batch:,}, from where they are made",
+        f"`per_device_eval_batch_size={batch}`",
+        f"`batch_size={batch}` for the loaders of validation, test and prediction",
+    )
+
+
+def _smaller(batch: int, share: float) -> int:
+    return math.ceil(round(batch * share, 6))
 
 
 def _halves(batch: int) -> Iterator[int]:
@@ -90,22 +172,33 @@ def _evaluated(share: float, timeline: Timeline, blocks: list[Block]) -> list[Bl
     """Results that are kept add up to as much, whatever the batch."""
     changed = []
     for block in blocks:
-        shrinks = block.scales and not block.is_trainings and not timeline.outlasts_its_batch(block)
-        changed.append(block.but(size=block.size * share) if shrinks else block)
+        if block.scales and not block.is_trainings and not timeline.outlasts_its_batch(block):
+            call = timeline.course.outermost_at(timeline.wanted_at(block))
+            # Each call's batch stays a whole number, so one of a single sample does not shrink.
+            batch = call.batch_size if call else None
+            block = block.but(size=block.size * (_smaller(batch, share) / batch if batch else share))
+        changed.append(block)
     return changed
 
 
 def _accumulated(share: float, timeline: Timeline, blocks: list[Block]) -> list[Block]:
-    """The gradients of the earlier batches are there all through the later ones."""
-    course, changed = timeline.course, []
-    freed: dict[int | None, float] = {}
+    changed = []
     for block in blocks:
         is_workspace = not block.is_seen and timeline.outlasts_its_batch(block)
-        if block.scales and block.is_trainings and not is_workspace:
-            changed.append(block.but(size=block.size * share))
-        elif block.role == "gradients" and block.weight and course.is_in_backward(block.born):
+        shrinks = block.scales and block.is_trainings and not is_workspace
+        changed.append(block.but(size=block.size * share) if shrinks else block)
+    return with_earlier_gradients(timeline, changed)
+
+
+def with_earlier_gradients(timeline: Timeline, blocks: list[Block]) -> list[Block]:
+    """With accumulation, the gradients of the earlier batches are there all through the later ones."""
+    changed: list[Block] = []
+    freed: dict[int | None, float] = {}
+    for block in blocks:
+        if block.role == "gradients" and block.weight and timeline.course.is_in_backward(block.born):
             start = max(_start_of_pass(timeline, block.born), freed.get(block.weight, 0))
-            changed += block.but(born=min(start, block.born)), block.but(died=block.born + 1)
+            addend = block.but(died=block.born + 1, role="backward")
+            changed += block.but(born=min(start, block.born)), addend
         else:
             changed.append(block)
         if block.role == "gradients":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,6 +41,8 @@ class Run:
     leaks: list[Leak]
     bounded: list[Bounded]
     has_backward: bool
+    # A peak below the limit that also leaves room for a forecast's doubts.
+    aim: int | None = None
 
     @property
     def device(self) -> str:
@@ -61,9 +63,19 @@ class Run:
         return any(timeline.course.nodes for timeline in self.timelines)
 
     def worded(self, plain: str, trainer: str | None = None, lightning: str | None = None) -> str:
-        """The setting for the framework that called the model."""
-        seen = {it.course.framework for it in self.timelines}
-        return (trainer if "Trainer" in seen else lightning if "Lightning" in seen else None) or plain
+        """The setting for the framework that trains the model, or else for any that calls it."""
+        timelines = [self.training] if self.training else self.timelines
+        framework = next(filter(None, (it.course.framework for it in timelines)), None)
+        return worded(framework, plain, trainer, lightning)
+
+
+def worded(framework: str | None, plain: str, trainer: str | None, lightning: str | None) -> str:
+    settings = {"Trainer": trainer, "Lightning": lightning, "manual Lightning": lightning}
+    return settings.get(framework or "") or plain
+
+
+def listed(names: Iterable[str]) -> str:
+    return " and ".join(f"`{name}`" for name in dict.fromkeys(names))
 
 
 def recorded_phase(peak: Peak) -> str | None:

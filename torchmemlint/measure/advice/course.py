@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import starmap
+from operator import attrgetter
 from typing import Any
 
 from torchmemlint.runtime.watch.peak.timeline import Call, Layer, Node, Optimizer, Stage
@@ -19,12 +20,18 @@ def elements(node: Node) -> int:
     return math.prod(node.shape)
 
 
+def _call(row: list[Any]) -> Call:
+    """JSON has no tuples, and a call is used as a key."""
+    call = Call(*row)
+    return call._replace(callers=tuple(call.callers))
+
+
 class Course:
     def __init__(self, rows: Rows, until: int | None) -> None:
         self.has_failed = until is None
         self.ended: int = until or rows["ended"]
         self.layers = [Layer(*row) for row in rows["layers"]]
-        self.calls = [call for call in starmap(Call, rows["calls"]) if call.began < self.ended]
+        self.calls = [call for call in map(_call, rows["calls"]) if call.began < self.ended]
         self.stages = [stage for stage in starmap(Stage, rows["stages"]) if stage.began < self.ended]
         self.optimizers = [Optimizer(*row) for row in rows["optimizers"]]
         # Oldest first, so each comes after those that made its inputs.
@@ -32,7 +39,6 @@ class Course:
         self.places = [tuple(pair) for pair in rows["places"]]
         # When each traced line began, and its place.
         self.lines: list[list[Any]] = rows["lines"]
-        self.framework: str | None = rows["framework"]
         self.has_autocast: bool = rows["has_autocast"]
         self.has_bfloat16: bool = rows["has_bfloat16"]
         self.has_activation_checkpointing: bool = rows["has_activation_checkpointing"]
@@ -135,20 +141,37 @@ class Course:
     def last_pass_began(self) -> float:
         times = defaultdict(list)
         for call in self.outermost:
-            times[call.layer, call.at].append(call.began)
+            times[call.site].append(call.began)
         return min((it[-1] for it in times.values() if len(it) > 1), default=-math.inf)
 
     @cached_property
-    def training_sites(self) -> set[tuple[int, int | None]]:
+    def training_sites(self) -> set[object]:
         """The calls that belong to a training step. A teacher's does, since it comes again after each one."""
         backwards = [stage.began for stage in self.stages if stage.name == "backward"]
-        passes = {(it.layer, it.at, bisect_right(backwards, it.began)) for it in self.outermost}
-        counts = Counter((layer, at) for layer, at, _ in passes)
-        learning = {(it.layer, it.at) for it in self.outermost if self.backpropagated(it)}
+        passes = {(it.site, bisect_right(backwards, it.began)) for it in self.outermost}
+        counts = Counter(site for site, _ in passes)
+        learning: set[object] = {it.site for it in self.outermost if self.backpropagated(it)}
         if self.has_failed and not (backwards or self.optimizers):
             # The first backward pass was still to come.
-            learning = {(it.layer, it.at) for it in self.outermost if it.makes_a_graph}
+            learning = {it.site for it in self.outermost if it.makes_a_graph}
         return learning | {site for site, count in counts.items() if count > 1}
+
+    @cached_property
+    def framework(self) -> str | None:
+        """That of its training, if it has any."""
+        calls = [it for it in self.outermost if self.learns(it)] or self.outermost
+        return next((call.framework for call in calls if call.framework), None)
+
+    def outermost_at(self, time: float) -> Call | None:
+        """The last to have begun."""
+        index = bisect_right(self.outermost, time, key=attrgetter("began"))
+        return self.outermost[index - 1] if index else None
+
+    def own_line(self, call: Call, others: Iterable[Call]) -> int | None:
+        """The user's nearest line that leads to a call, and if possible to none of the others."""
+        shared = {line for other in others for line in other.callers}
+        lines = [line for line in call.callers if line not in shared]
+        return (*lines, *call.callers, call.at)[0]
 
     def paths(self, fold: bool) -> list[str]:
         """Of each layer. With `fold`, those of one class in one list have the same."""

@@ -9,21 +9,22 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from torchmemlint.measure.advice.changes import OF_TRANSFORMERS, Change, Run, has_batch_norm
+from torchmemlint.measure.advice.changes import OF_TRANSFORMERS, Change, Run, has_batch_norm, listed
 from torchmemlint.measure.advice.course import Course
 from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of
 from torchmemlint.measure.watch.places import place
-from torchmemlint.runtime.watch.peak.timeline import Call, Layer
+from torchmemlint.runtime.watch.peak.timeline import Call
 
+_OF_PEFT = "peft.peft_model.PeftModel"
 _WITH_A_SWITCH = "transformers.modeling_layers.GradientCheckpointingLayer"
 # Stages, their blocks, and the parts of those.
 _LEVELS = 3
 # A class of layer that saves less than this share of what all do is not worth naming.
 _LEAST_SHARE = 0.03
 # For a model of Transformers, and for its Trainer.
-_SWITCHES = "`model.activation_checkpointing_enable()`", "`activation_checkpointing=True`"
+_SWITCHES = "activation_checkpointing_enable()", "`activation_checkpointing=True`"
 _OLDER_SWITCHES = (
-    '`model.gradient_checkpointing_enable({"use_reentrant": False})`',
+    'gradient_checkpointing_enable({"use_reentrant": False})',
     '`gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": False}`',
 )
 _AT_THE_CALL = "call each as `torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)`"
@@ -42,18 +43,18 @@ def checkpointing(run: Run) -> Iterator[Change]:
     def peak_with(calls: list[Call]) -> float:
         return peak_of(_recomputed({paths[call.layer] for call in calls}, timeline, timeline.blocks))
 
-    built_in = [call for call in course.calls if _has_a_switch(course.layers[call.layer])]
+    built_in = [call for call in course.calls if call.makes_a_graph and _has_a_switch(call, course)]
     levels = (_weighty(level, timeline) for level in _repeated(course))
     if not (calls := built_in or min(levels, key=peak_with, default=[])):
         return
     setting, at = _FROM_OUTSIDE, None
     if built_in:
-        setting = run.worded(*(_SWITCHES if course.has_activation_checkpointing else _OLDER_SWITCHES))
+        setting = _how_to_switch_on(run, built_in, course)
     elif len({call.at for call in calls}) == 1 and _is_called_by_the_user(calls[0], course):
         setting, at = _AT_THE_CALL, place(course.place(calls[0].at))
-    if not built_in and course.has_layer(OF_TRANSFORMERS):
+    if not built_in and (models := _models_of_transformers(calls, course)):
         # A layer that ran twice would add its keys to the cache twice.
-        setting += ", and set `model.config.use_cache = False`"
+        setting += ", and set " + listed(f"{paths[model]}.config.use_cache = False" for model in models)
     is_normed = has_batch_norm(timeline)
     yield Change(
         "checkpointing",
@@ -87,9 +88,30 @@ def freezing(run: Run) -> Iterator[Change]:
     )
 
 
-def _has_a_switch(layer: Layer) -> bool:
-    """That of Transformers does nothing in evaluation mode."""
-    return _WITH_A_SWITCH in layer.bases and layer.is_training
+def _has_a_switch(call: Call, course: Course) -> bool:
+    """That of Transformers is a method of the model, and does nothing in evaluation mode."""
+    layer = course.layers[call.layer]
+    return (
+        _WITH_A_SWITCH in layer.bases and layer.is_training and bool(_models_of_transformers([call], course))
+    )
+
+
+def _models_of_transformers(calls: list[Call], course: Course) -> list[int]:
+    """For each call, the outermost module around it that has the methods of one."""
+    found = []
+    for call in calls:
+        lineage = course.lineage(call.layer)
+        found += [it for it in lineage if {OF_TRANSFORMERS, _OF_PEFT} & {*course.layers[it].bases}][:1]
+    return list(dict.fromkeys(found))
+
+
+def _how_to_switch_on(run: Run, calls: list[Call], course: Course) -> str:
+    method, argument = _SWITCHES if course.has_activation_checkpointing else _OLDER_SWITCHES
+    models, paths = _models_of_transformers(calls, course), course.paths(fold=False)
+    by_hand = listed(f"{paths[model]}.{method}" for model in models)
+    # Trainer calls that method on the one model that it was given.
+    is_trainers = len(models) == 1 and course.layers[models[0]].parent is None
+    return run.worded(by_hand, argument if is_trainers else None)
 
 
 def _is_called_by_the_user(call: Call, course: Course) -> bool:
@@ -206,6 +228,9 @@ def _recomputed(paths: set[str], timeline: Timeline, blocks: list[Block]) -> lis
                 ends[call] = min(ends[call], block.died)
             if call in spans:
                 changed.append(_again(block, call, spans[call][0], timeline))
+                # Only what comes after the layer keeps the first one.
+                if block.savers and min(block.savers) < call.end_node <= max(block.savers):
+                    block = block.but(died=min(block.died, spans[call][0]))
             block = _forgotten(block, call, timeline)
         changed.append(block)
     ends.update((call, end) for call, (_, end) in spans.items())
@@ -256,7 +281,7 @@ def _frozen(weights: set[int], timeline: Timeline, blocks: list[Block]) -> list[
     is_foreach = any(optimizer.is_foreach for optimizer in timeline.course.optimizers)
     changed = []
     for block in blocks:
-        if block.role in ("gradients", "state") and block.weight in weights:
+        if block.role in ("gradients", "state", "backward") and block.weight in weights:
             continue
         if block.role == "backward" and block.node is not None and block.node not in learning:
             continue

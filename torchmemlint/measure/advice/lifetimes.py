@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from torchmemlint.measure.advice.changes import Change, Run
+from torchmemlint.measure.advice.course import Course
 from torchmemlint.measure.advice.timeline import LASTING, Block, Timeline
 from torchmemlint.measure.watch.places import place
 from torchmemlint.measure.watch.results import Growth, Held, Place
 from torchmemlint.runtime.watch.peak.timeline import Call
 
-# A module's path, and the line that calls it.
-Site = tuple[str, Any]
+# A module's path, and the user's lines that lead to its call.
+Site = tuple[str, tuple[Any, ...]]
 
 _IN_TRAINER = (
     "`eval_accumulation_steps=1`; or keep less, such as the argmax, with `preprocess_logits_for_metrics`"
@@ -87,23 +89,32 @@ def no_grad(run: Run) -> Iterator[Change]:
     used: set[Site] = set()
     wasted: dict[Site, float] = defaultdict(float)
     for timeline in run.timelines:
-        course, paths = timeline.course, timeline.course.paths(fold=False)
-        for call in course.outermost:
-            site = paths[call.layer], course.place(call.at)
-            if course.backpropagated(call):
+        for call, site in _sites(timeline.course).items():
+            if timeline.course.backpropagated(call):
                 used.add(site)
             elif call.makes_a_graph:
                 wasted[site] += _dropped_unused(timeline, call, timeline.is_last or not run.has_backward)
     if sites := sorted((it for it in wasted if wasted[it] and it not in used), key=lambda it: -wasted[it]):
-        others = ", ".join(str(place(at)) for _, at in sites[1:] if at)
+        # A helper that training shares is no place for it.
+        shared = {line for _, lines in used for line in lines}
+        nearest = (next((it for it in lines if it not in shared), lines[0]) for _, lines in sites)
+        at, *others = dict.fromkeys(map(place, nearest))
+        also = f", and those at {', '.join(map(str, others))} too" * bool(others)
         yield Change(
             "no_grad",
             f"no graph for this call of `{sites[0][0]}`, which no backward pass used",
-            "put it in `with torch.no_grad():`" + f", and those at {others} too" * bool(others) + " (TML106)",
+            f"put it, but nothing that learns, in `with torch.no_grad():`{also} (TML106)",
             partial(_without_graphs, set(sites)),
             caveat="not so if only later steps backpropagate through it",
-            at=place(sites[0][1]),
+            at=at,
         )
+
+
+def _sites(course: Course) -> dict[Call, Site]:
+    paths = course.paths(fold=False)
+    return {
+        it: (paths[it.layer], tuple(map(course.place, it.callers or (it.at,)))) for it in course.outermost
+    }
 
 
 def _dropped_unused(timeline: Timeline, call: Call, is_final: bool) -> float:
@@ -118,8 +129,8 @@ def _dropped_unused(timeline: Timeline, call: Call, is_final: bool) -> float:
 
 
 def _without_graphs(sites: set[Site], timeline: Timeline, blocks: list[Block]) -> list[Block]:
-    course, paths = timeline.course, timeline.course.paths(fold=False)
-    calls = [it for it in course.outermost if (paths[it.layer], course.place(it.at)) in sites]
+    course = timeline.course
+    calls = [call for call, site in _sites(course).items() if site in sites]
     nodes = {number for call in calls for number in range(call.first_node, call.end_node)}
     for node in course.nodes.values():
         if node.inputs and nodes.issuperset(node.inputs):
@@ -127,9 +138,43 @@ def _without_graphs(sites: set[Site], timeline: Timeline, blocks: list[Block]) -
     saved = (it for it in blocks if it.savers and it.role == "forward" and not timeline.is_returned(it))
     release = partial(_with_its_graph, timeline) if timeline.left_behind(saved) else timeline.unsaved
     changed = [release(it) if it.savers and nodes.issuperset(it.savers) else it for it in blocks]
+    changed = _without_unseen_graphs(calls, timeline, changed)
     # What piles up after the timeline is more of what its own passes have left behind.
     before, after = timeline.left_behind(blocks), timeline.left_behind(changed)
     return _unpiled(1 - after / before, timeline, changed) if before else changed
+
+
+def _without_unseen_graphs(calls: list[Call], timeline: Timeline, blocks: list[Block]) -> list[Block]:
+    """The graph after a call is not seen if no backward pass comes, but it is dropped with the call's."""
+    course = timeline.course
+    deaths: dict[Call | None, list[float]] = {call: [] for call in calls}
+    for block in timeline.blocks:
+        call = course.outermost_at(block.born)
+        if call in deaths and block.savers and block.role == "forward" and not timeline.is_returned(block):
+            deaths[call].append(block.died)
+    births = sorted(block.born for block in timeline.blocks)
+    # Nothing is made while a graph is being dropped.
+    drops = {
+        call: (births[bisect_left(births, min(times)) - 1], max(times))
+        for call, times in deaths.items()
+        if times and max(times) < course.ended
+    }
+
+    def kind(block: Block) -> object:
+        call = course.outermost_at(block.born)
+        is_after = call in deaths and call is not None and block.born > call.ended
+        is_unseen = block.role == "forward" and not (block.is_seen or block.bound_at)
+        return (call.site, block.at, block.size) if call and is_after and is_unseen else None
+
+    def went_with_a_graph(block: Block) -> bool:
+        start, end = drops.get(course.outermost_at(block.born), (0, 0))
+        return start < block.died <= end
+
+    kinds = {kind(block) for block in blocks if went_with_a_graph(block)} - {None}
+    return [
+        it.but(died=min(it.died, course.end_of(course.stage_at(it.born)))) if kind(it) in kinds else it
+        for it in blocks
+    ]
 
 
 def _with_its_graph(timeline: Timeline, block: Block) -> Block:
@@ -151,15 +196,25 @@ def results_off_the_device(run: Run) -> Iterator[Change]:
         holder = max(holders, key=_final_bytes)
         yield change(
             f"moving what `{holder.holder}` collects off the device",
-            run.worded(setting, _IN_TRAINER if holder.kept_in_library else None),
+            _IN_TRAINER if holder.kept_in_library and _evaluates_in_trainer(run) else setting,
             partial(_unpiled, _final_bytes(holder) / sum(map(_final_bytes, growths))),
             at=holder.kept_at,
         )
     elif not growths and (found := [(block, it.course) for it in run.timelines for block in it.results()]):
         block, course = max(found, key=lambda pair: pair[0].size)
         at = place(course.place(block.bound_at[-1] if block.bound_at else block.at))
-        setting = _IN_TRAINER if course.framework == "Trainer" else setting
+        call = course.outermost_at(block.born)
+        if call and call.framework == "Trainer":
+            # What it keeps in training is a loss or a batch, and it has no setting for those.
+            if call.makes_a_graph:
+                return
+            setting = _IN_TRAINER
         yield change("moving this line's results off the device", setting, _on_the_host, at=at)
+
+
+def _evaluates_in_trainer(run: Run) -> bool:
+    calls = (call for timeline in run.timelines for call in timeline.course.outermost)
+    return any(call.framework == "Trainer" and not call.makes_a_graph for call in calls)
 
 
 def _on_the_host(timeline: Timeline, blocks: list[Block]) -> list[Block]:

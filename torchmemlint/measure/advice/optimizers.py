@@ -16,8 +16,9 @@ def fused_optimizer(run: Run) -> Iterator[Change]:
     optimizers = [optimizer for it in run.timelines for optimizer in it.course.optimizers]
     if optimizers and all(optimizer.could_fuse for optimizer in optimizers):
         is_adamw = "torch.optim.adamw.AdamW" in optimizers[0].bases
-        setting = "give the optimizer `fused=True`"
-        setting = run.worded(setting, '`optim="adamw_torch_fused"`' if is_adamw else None)
+        setting = f"give {_which(run)} `fused=True`"
+        trainer = f'`optim="adamw_torch_fused"`, or {setting} if you make it yourself'
+        setting = run.worded(setting, trainer if is_adamw else None)
         yield Change("fused optimizer", "a fused optimizer step", setting, _without_temporaries)
 
 
@@ -27,14 +28,18 @@ def leaner_optimizer(run: Run) -> Iterator[Change]:
             "leaner optimizer",
             "Adafactor, which keeps next to no state",
             run.worded(
-                "`torch.optim.Adafactor(parameters)`",
-                '`optim="adafactor"`',
-                "return `torch.optim.Adafactor(self.parameters())` from `configure_optimizers`",
+                f"`torch.optim.Adafactor` in place of {_which(run)}",
+                '`optim="adafactor"`, and give Trainer no optimizer of your own',
+                f"`torch.optim.Adafactor` in place of {_which(run)} in `configure_optimizers`",
             ),
             _factored,
             "yes",
             "it needs its own learning rate",
         )
+
+
+def _which(run: Run) -> str:
+    return "each optimizer" if any(len(it.course.optimizers) > 1 for it in run.timelines) else "the optimizer"
 
 
 def _keeps_much(timeline: Timeline) -> bool:

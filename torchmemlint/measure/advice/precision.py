@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from torchmemlint.measure.advice.changes import OF_TRANSFORMERS, Change, Run
+from torchmemlint.measure.advice.changes import OF_TRANSFORMERS, Change, Run, listed
 from torchmemlint.measure.advice.course import Course, elements
 from torchmemlint.measure.advice.kernels import plain_kernel
 from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of
 from torchmemlint.measure.watch.places import place
+from torchmemlint.runtime.watch.peak.timeline import Layer
 
 # On a real GPU, and on the simulated one.
 _RECURRENT = ("CudnnRnn", "_Layer")
@@ -28,6 +29,10 @@ _NARROW = (
     "Convolution",
     "Linear",
     "ScaledDotProduct",
+    "PreluKernel",
+    "ThnnFused",
+    "Addr",
+    "ConvTbc",
 )
 _WIDE = (
     *("LogSoftmax", "NllLoss", "MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy", "Prod"),
@@ -47,6 +52,10 @@ _WIDE_ON_THE_CPU = (
     *("MaxUnpool3D", "GridSampler2D", "GridSampler3D", "ReflectionPad1D", "ReflectionPad2D"),
     *("ReplicationPad1D", "ReplicationPad2D", "ReplicationPad3D"),
 )
+# Autocast leaves these alone, so a weight in 32 bits widens their result.
+_PROMOTING = ("Add", "Sub", "Mul", "Div", "Cat", "Addcmul")
+# Their result has the type of their first input, whatever the others have.
+_LIKE_THEIR_FIRST = ("NativeBatchNorm", "CudnnBatchNorm", "CopySlices")
 _ASKS_FOR_FLOAT32 = re.compile(r"\.float\(\)|\btorch\.float(32)?\b")
 # More than the replay's usual error.
 _NOTABLY_HIGHER = 1.1
@@ -99,9 +108,15 @@ def half_precision(run: Run) -> Iterator[Change]:
         return
     on_cuda = run.device != "cpu"
     dtype = "torch.bfloat16" if timeline.course.has_bfloat16 or not on_cuda else "torch.float16"
-    setting = f"`model.to({dtype})`{' before it is moved to the GPU' * on_cuda}, and the same for its inputs"
-    if is_loaded := timeline.course.has_layer(OF_TRANSFORMERS):
-        setting = f"`from_pretrained(..., dtype={dtype})`, and the same type for its inputs"
+    models = [model for it in run.timelines for model in _models_with_weights(it)]
+    names = listed(model.label for model in models)
+    setting = f"call `.to({dtype})` on {names}{', before the move to the GPU' * on_cuda}"
+    if is_loaded := all(OF_TRANSFORMERS in model.bases for model in models):
+        setting = f"load {names} with `from_pretrained(..., dtype={dtype})`"
+    precision = "bf16-true" if dtype == "torch.bfloat16" else "16-true"
+    setting = run.worded(
+        f"{setting}, and give float inputs that type", lightning=f'`Trainer(precision="{precision}")`'
+    )
     caveat = "numbers are rounded to 16 bits"
     halved = _halved(timeline, timeline.blocks)
     all_halved = (block.but(size=block.size / 2) for block in timeline.blocks)
@@ -119,6 +134,12 @@ def half_precision(run: Run) -> Iterator[Change]:
         is_sure=on_cuda,
         loading_share=0.5 if on_cuda or is_loaded else 1,
     )
+
+
+def _models_with_weights(timeline: Timeline) -> list[Layer]:
+    course = timeline.course
+    owners = {it.layer for it in timeline.blocks if it.role == "parameters" and it.layer is not None}
+    return [course.layers[model] for model in sorted({course.lineage(layer)[0] for layer in owners})]
 
 
 def _halved(timeline: Timeline, blocks: list[Block]) -> list[Block]:
@@ -167,8 +188,11 @@ def _casts(course: Course, on_cuda: bool) -> dict[int, bool]:
 def _autocast(on_cuda: bool, timeline: Timeline, blocks: list[Block]) -> list[Block]:
     course, casts = timeline.course, _casts(timeline.course, on_cuda)
     narrow: set[int | None] = set()
+    users = {node for nodes in timeline.users.values() for node in nodes}
     for node in course.nodes.values():
-        if casts.get(node.number, bool(node.inputs) and narrow.issuperset(node.inputs)):
+        is_promoted = node.operation in _PROMOTING and node.number in users
+        inputs = node.inputs[:1] if node.operation in _LIKE_THEIR_FIRST else node.inputs
+        if casts.get(node.number, bool(inputs) and narrow.issuperset(inputs) and not is_promoted):
             narrow.add(node.number)
     changed = []
     for block in blocks:

@@ -29,6 +29,7 @@ def read_timeline(text: str, until: int | None, is_last: bool = False) -> Timeli
     )
     timeline = Timeline(course, [_block(life, course) for life in lives], is_last)
     _identify(timeline, lives, [it for it in starmap(Sighting, rows["sightings"]) if it.time < course.ended])
+    _add_hidden_savers(timeline)
     _match_to_nodes(timeline)
     _place_in_the_model(timeline, lives)
     return timeline
@@ -82,6 +83,19 @@ def _identify(timeline: Timeline, lives: list[Life], sightings: list[Sighting]) 
             block.node = min(block.savers)
 
 
+def _add_hidden_savers(timeline: Timeline) -> None:
+    """An operation in place on a view is wrapped in a node that does not show what it saves: its result."""
+    nodes = timeline.course.nodes
+    wrappers = {
+        it.inputs[0]: it.number for it in nodes.values() if it.operation == "CopySlices" and it.inputs
+    }
+    for block in timeline.blocks:
+        if block.savers and block.node in nodes and block.role == "forward":
+            maker = nodes[block.node or 0]
+            bases = maker.number, *(maker.inputs if maker.operation == "View" else ())
+            block.savers += tuple(wrappers[base] for base in bases if base in wrappers)
+
+
 def _match_to_nodes(timeline: Timeline) -> None:
     """A block that was never seen is taken for the result or gradient of the nearest node of its size."""
     course, by_size = timeline.course, defaultdict(list)
@@ -126,4 +140,4 @@ def _place_in_the_model(timeline: Timeline, lives: list[Life]) -> None:
         block.scales = life.scaling == SCALES or (life.scaling == DOUBTFUL and block.node is not None)
         if starts and block.role != "backward":
             outermost = course.outermost[max(bisect_right(starts, timeline.wanted_at(block)) - 1, 0)]
-            block.is_trainings = (outermost.layer, outermost.at) in course.training_sites
+            block.is_trainings = outermost.site in course.training_sites

@@ -92,6 +92,11 @@ class Timeline:
         return max(during, default=(0, 0))
 
     @cached_property
+    def batches(self) -> list[Block]:
+        """What the program has given to its models."""
+        return [it for it in self.blocks if it.input_of and self.course.calls[it.input_of[0]].outer is None]
+
+    @cached_property
     def releases(self) -> dict[int, list[tuple[int, float]]]:
         """How far each backward pass has come: the nodes that let go of a block, and when."""
         found = defaultdict(list)
@@ -141,13 +146,8 @@ class Timeline:
         kept = [it for it in self.blocks if it.born > 0 and it.died > self.course.ended and it.scales]
         calls = defaultdict(set)
         for block in kept:
-            calls[block.at, block.layer].add(self._last_call(block.born))
+            calls[block.at, block.layer].add(self.course.outermost_at(block.born))
         return [block for block in kept if _has_repeats(calls[block.at, block.layer]) and not block.savers]
-
-    def _last_call(self, time: float) -> Call | None:
-        calls = self.course.outermost
-        index = bisect_right(calls, time, key=attrgetter("began"))
-        return calls[index - 1] if index else None
 
     def outlasts_its_batch(self, block: Block) -> bool:
         """Whether it was made before the last pass, and is still alive after it."""

@@ -13,10 +13,10 @@ from torchmemlint.runtime.gpu.cards import LEAST_CONTEXT, MOST_CONTEXT, USUAL_CO
 
 # Peaks that real GPUs measured are forecast to within this share.
 _ERROR = 0.05
-# What these decide by a metric is when to save, to stop or to lower the learning rate.
+# What these decide by a value is when to save or to stop, or how large a step to take.
 _HARMLESS_LIBRARY_CODE = (
     *("/lightning/pytorch/callbacks/", "/pytorch_lightning/callbacks/"),
-    *("/torch/optim/lr_scheduler.py", "/transformers/trainer_callback.py"),
+    *("/torch/optim/", "/transformers/optimization.py", "/transformers/trainer_callback.py"),
 )
 
 

@@ -41,6 +41,7 @@ def forecast_program(
         options,
         trial,
         limit=lambda: min(filter(None, (max_peak, judge.forecast(0).room_for_tensors)), default=None),
+        aim=lambda: judge.forecast(0).room_beside_doubts(max_peak),
         listener=judge.hear,
         meanwhile=lambda so_far: meanwhile(lambda: outcome(so_far())),
     )

@@ -57,3 +57,18 @@ class Forecast:
     def room_for_tensors(self) -> int | None:
         """The peak that a changed program should keep to, if this one is not sure of room."""
         return None if self.has_room else round((self.capacity_bytes - MOST_CONTEXT) / _NEEDED_FOR_EACH_BYTE)
+
+    def room_beside_doubts(self, max_peak: int | None = None) -> int | None:
+        """The peak that also leaves room for what the doubts could add, if they could add anything."""
+        if not (added := max((doubt.most_bytes or 0 for doubt in self.doubts), default=0)):
+            return None
+        # One that allows for the whole peak again shrinks with it.
+        fixed, share = (0, 1) if added == self.allocated_bytes else (added, 0)
+        rooms = [] if max_peak is None else [(max_peak - fixed) / (1 + share)]
+        if not self.has_room:
+            rooms.append((self.capacity_bytes - MOST_CONTEXT - fixed) / (_NEEDED_FOR_EACH_BYTE + share))
+        return round(min(rooms)) if rooms else None
+
+    def stays_unsure_at(self, peak: int) -> bool:
+        room = self.room_beside_doubts()
+        return any(it.most_bytes is None for it in self.doubts) or (room is not None and peak > room)

@@ -78,6 +78,7 @@ class Collector:
         fit: int | None = None,
         killed_for_memory: bool = False,
         limit: int | None = None,
+        aim: int | None = None,
     ) -> Results:
         """`limit` is the most that the peak may be."""
         processes = self._chosen()
@@ -100,7 +101,7 @@ class Collector:
         unexplained = tuple(it for it in unexplained if not any(_follows_from(it, leak) for leak in leaks))
         advice = Advice(limit)
         if peaks:
-            peak, advice = _explained(peaks, limit, failure)
+            peak, advice = _explained(peaks, limit, aim, failure)
         largest = first.main.event["largest"] if first.main else ()
         return Results(
             device=", ".join(sorted({entry.device for entry in usage} - {"cpu"})) or peak.device or "cpu",
@@ -157,12 +158,12 @@ def _follows_from(entry: Unexplained, leak: Leak) -> bool:
 
 
 def _explained(
-    peaks: list[tuple[Process, Peak]], limit: int | None, failure: OutOfMemory | None
+    peaks: list[tuple[Process, Peak]], limit: int | None, aim: int | None, failure: OutOfMemory | None
 ) -> tuple[Peak, Advice]:
     process, top = peaks[0]
     own = [peak for other, peak in peaks if other is process and peak.device == top.device]
     has_backward = bool(process.peaks and process.peaks["has_backward"])
-    run = Run([], own, list(leaks_in(process.loops)), list(bounded_in(process.loops)), has_backward)
+    run = Run([], own, list(leaks_in(process.loops)), list(bounded_in(process.loops)), has_backward, aim)
     return process.timelines[top.device or ""].explain(run, limit, failure)
 
 

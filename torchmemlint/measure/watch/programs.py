@@ -24,13 +24,14 @@ def watch_program(
     *,
     fit: int | None = None,
     limit: Callable[[], int | None] = lambda: None,
+    aim: Callable[[], int | None] = lambda: None,
     listener: Listener = lambda process, event: None,
     announce: Callable[[Leak, bool], None] = lambda leak, still: None,
     meanwhile: Callable[[Callable[[], Results]], None] = lambda so_far: None,
 ) -> Results:
     """Raises LaunchError.
 
-    `limit` gives the most that the peak may be.
+    `limit` gives the most that the peak may be, and `aim` a lower peak that is better if it is harmless.
     `announce` hears of each leak, and again with False if it proves to be none. `meanwhile` is called often
     while the program runs, and may ask for the results so far.
     """
@@ -45,7 +46,7 @@ def watch_program(
 
     def look() -> None:
         announcer.look()
-        meanwhile(lambda: collector.results(None, "running", fit=fit, limit=limit()))
+        meanwhile(lambda: collector.results(None, "running", fit=fit, limit=limit(), aim=aim()))
 
     if trial:
         ending = run_trial(command, "watch", details, hear, look, trial)
@@ -57,7 +58,7 @@ def watch_program(
     was_killed = was_killed and (
         ending.status in (-signal.SIGKILL, 128 + signal.SIGKILL) or collector.is_cramped()
     )
-    results = collector.results(ending.torch, ending.why, ending.status, fit, was_killed, limit())
+    results = collector.results(ending.torch, ending.why, ending.status, fit, was_killed, limit(), aim())
     return replace(results, dropped_writes=ending.dropped_writes)
 
 

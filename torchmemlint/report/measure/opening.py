@@ -54,6 +54,8 @@ def opening(results: Results, forecast: Forecast | None) -> Opening:
     details.append(f"{about_leaks} " * (verdict != about_leaks) + watch_words.run(results))
     is_too_high = bool(failure or is_over or (forecast and not forecast.has_room))
     to_do, remedies = peak_words.first_remedies(results, _likely_room(limit, forecast)) or (None, ())
+    if forecast and remedies and forecast.stays_unsure_at(remedies[-1].peak_bytes or 0) and is_too_high:
+        to_do = f"{to_do}, though the doubt above will leave the forecast unsure"
     if is_too_high and not to_do:
         to_do = peak_words.unknown(results)
     # A leak outgrows any room that a remedy makes.

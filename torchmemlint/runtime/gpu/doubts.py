@@ -22,6 +22,8 @@ Effect = Literal["smaller", "larger", "either", "branch", "unseen", "known bytes
 _OUT_OF_MEMORY = re.compile(
     r"OutOfMemoryError|(CUDA )?out of memory\.?|should_reduce_batch_size|is_oom_error"
 )
+# Trainer only tells other ranks of the error. With `auto_find_batch_size`, Accelerate catches it.
+_PASSES_IT_ON = "transformers.trainer"
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -52,7 +54,8 @@ class Doubts:
         """A real card would raise here, and some programs then try a smaller batch."""
         if "ran out" not in self._told:
             self._told.add("ran out")
-            codes = (frame.f_code for frame in stack(running_frame()))
+            frames = stack(running_frame())
+            codes = (it.f_code for it in frames if it.f_globals.get("__name__") != _PASSES_IT_ON)
             words = (
                 word for code in codes for word in (*code.co_names, *code.co_consts) if type(word) is str
             )

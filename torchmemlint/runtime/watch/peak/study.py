@@ -36,7 +36,11 @@ _FRAMEWORKS = {
     "transformers.trainer": "Trainer",
     "lightning.pytorch.trainer.trainer": "Lightning",
     "pytorch_lightning.trainer.trainer": "Lightning",
+    "lightning.pytorch.loops.optimization.manual": "manual Lightning",
+    "pytorch_lightning.loops.optimization.manual": "manual Lightning",
 }
+# As in `at::Reduction`.
+_REDUCTIONS = {1: "mean", 2: "sum"}
 # Each thread numbers its graph nodes from 0, and on a GPU a checkpoint is recomputed in another.
 _OTHER_THREAD = 2**40
 # A step of a model with 70 billion weights has about a third of these calls and nodes.
@@ -62,7 +66,6 @@ class Study(Listener):
         self._optimizers: dict[int, Optimizer] = {}
         self._lines: list[tuple[int, int | None]] = []
         self._places: dict[Place, int] = {}
-        self._framework: str | None = None
         self._has_autocast = False
 
     @property
@@ -104,9 +107,15 @@ class Study(Listener):
         now, first, at = self.now(), self._next_number(), self._nearest_line(sys._getframe())
         self._open.append((len(self._calls), id(module)))
         self._see(tensors_of(arguments), "input", len(self._calls))
-        self._calls.append(Call(layer, outer, now, 0, first, first, at, batch_size))
+        origin = self._origin() if outer is None else ((), None)
+        self._calls.append(Call(layer, outer, now, 0, first, first, at, batch_size, *origin))
         if self._layers.attributes(module).get("batch_first") is False:
             self._see_time_first(next(tensors_of(arguments), None))
+
+    def _origin(self) -> tuple[tuple[int | None, ...], str | None]:
+        callers = tuple(self._place(place_of(it)) for it in stack(sys._getframe()) if runs_users_code(it))
+        frameworks = (_FRAMEWORKS.get(it.f_globals.get("__name__", "")) for it in stack(sys._getframe()))
+        return callers, next(filter(None, frameworks), None)
 
     def _see_time_first(self, sequences: Any) -> None:
         """If what was taken for the batch is such a layer's time, the batch is its second dimension."""
@@ -156,8 +165,6 @@ class Study(Listener):
             own = self._layers.tensors(member, "_parameters") + self._layers.tensors(member, "_buffers")
             self._see(own, "weight", self._layers.number_of(member) or 0)
         self._see_gradients_of(model)
-        for frame in stack(sys._getframe()):
-            self._framework = _FRAMEWORKS.get(frame.f_globals.get("__name__", ""), self._framework)
 
     def _see_gradients_of(self, model: Any) -> None:
         for member, *_ in self._layers.members(model):
@@ -192,7 +199,8 @@ class Study(Listener):
             inputs = [following for following, _ in node.next_functions if following is not None]
             computed = [following for following in inputs if not is_leaf(following)]
             operation = type(node).__name__.partition("Backward")[0]
-            self._nodes[number] = Node(number, operation, tuple(map(self._number, computed)), *_result(node))
+            sources = tuple(map(self._number, computed))
+            self._nodes[number] = Node(number, operation, sources, *_result(node), _reduction(node))
             self._see((leaf.variable for leaf in inputs if is_leaf(leaf)), "used", number)
             self._see(_saved(node), "saved", number)
             pending += computed
@@ -236,7 +244,6 @@ class Study(Listener):
                 "optimizers": list(self._optimizers.values()),
                 "lines": self._traced_lines(),
                 "places": list(self._places),
-                "framework": self._framework,
                 "has_autocast": self._has_autocast,
                 "has_activation_checkpointing": _has_activation_checkpointing(),
                 "has_bfloat16": _has_bfloat16(device),
@@ -285,6 +292,10 @@ def _result(node: Any) -> tuple[tuple[int, ...], str, int]:
     # A nested tensor has no shape, and some nodes have no result.
     except (RuntimeError, AttributeError, IndexError):
         return (), "", 0
+
+
+def _reduction(node: Any) -> str | None:
+    return _REDUCTIONS.get(node._saved_reduction) if hasattr(type(node), "_saved_reduction") else None
 
 
 def _saved(node: Any) -> Iterator[Any]:

@@ -35,6 +35,14 @@ class Call(NamedTuple):
     end_node: int
     at: int | None
     batch_size: int | None
+    # Of an outermost call: the user's lines that led to it, from the nearest, and whose loop it is in.
+    callers: tuple[int | None, ...]
+    framework: str | None
+
+    @property
+    def site(self) -> tuple[object, ...]:
+        """Training and evaluation may share a helper, and differ only in the line that calls it."""
+        return self.layer, self.at, self.callers
 
     @property
     def makes_a_graph(self) -> bool:
@@ -51,6 +59,8 @@ class Node(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     width: int
+    # Of one of torch's losses: "mean" or "sum".
+    reduction: str | None
 
 
 class Sighting(NamedTuple):
