@@ -103,7 +103,10 @@ def test_walks_over_syntax_are_counted():
 
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs signals for a thread")
-def test_ctrl_c_ends_the_work_before_the_caller_goes_on():
+def test_ctrl_c_ends_the_work_before_the_caller_goes_on(request):
+    # A job in the background inherits an ignored SIGINT.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     ended = []
 
     def work():
@@ -115,7 +118,7 @@ def test_ctrl_c_ends_the_work_before_the_caller_goes_on():
             ended.append("work")
 
     with pytest.raises(KeyboardInterrupt):
-        on_deep_stack(work)
+        on_deep_stack(work, seconds=5)
     ended.append("caller")
     assert ended == ["work", "caller"]
 
