@@ -72,6 +72,22 @@ def test_frameworks_run_and_a_published_peak_is_met(tmp_path):
     assert (outcome.verdict, outcome.allocated_bytes > 2 * logits) == ("fits", True), outcome.doubts
 
 
+def test_a_plan_leaves_room_for_a_doubt_and_an_optimizers_step_is_none(tmp_path):
+    source = """
+        optimizer = torch.optim.Adafactor(model.parameters())
+        model(torch.ones(1, 1024, device="cuda")).sum().backward()
+        optimizer.step()
+        with torch.no_grad():
+            print(int(model(torch.ones(int(sys.argv[1]), 1024, device="cuda")).argmax()))
+    """
+    script, batch = write(tmp_path, source), 2**21
+    before = forecast(tmp_path, script, str(batch), gpu="t4")
+    assert [doubt["at"]["line"] for doubt in before.doubts if doubt["most_bytes"]] == [8]
+    (remedy,) = before.report["advice"]["plan"]["remedies"]
+    smaller = re.search(r"batch of ([\d,]+)", remedy["title"])[1].replace(",", "")
+    assert forecast(tmp_path, script, smaller, gpu="t4").verdict == "fits"
+
+
 DOUBTS = """
     scores = model(torch.randn(4096, 1024).cuda())
     loss, best, right = scores.mean(), float("inf"), 0

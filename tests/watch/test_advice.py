@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from watch.remedied import DecoderLayer, Setup, convolutional, decoder, encoder, train
 from watch.support import Task, marks, peak_by_the_profiler, watched
@@ -370,3 +371,139 @@ def test_results_that_are_moved_off_the_device_leave_the_predicted_peak(monkeypa
     trainer = {"__name__": "transformers.trainer", "collect": collect}
     remedy = kinds(advised(lambda: exec("collect(batches=4)", trainer)))["results off the device"]
     assert "`eval_accumulation_steps=1`" in remedy.setting
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "words"),
+    [
+        (lambda x: functional.mse_loss(x, x.detach() + 1) + x.abs().mean(), "divide the loss by 2"),
+        (lambda x: functional.mse_loss(x, x.detach() + 1, reduction="sum"), "so do not divide it"),
+        (lambda x: x.square().sum(0).mean(), "except for any sum over the batch in it"),
+        (lambda x: x.square().mean() * len(x), "except for any sum over the batch in it"),
+        (lambda x: x.square().sum() / len(x), "except for any sum over the batch in it"),
+    ],
+)
+def test_only_a_mean_is_divided_when_it_is_accumulated(loss_of, words):
+    net, batch = Block(), torch.randn(1000, 32)
+    setting = kinds(advised(lambda: [loss_of(net(batch)).backward() for _ in range(2)]))["batch"].setting
+    assert setting.endswith(words)
+    if "except" not in words:
+        parts = sum(loss_of(net(half)) / (2 if "by 2" in words else 1) for half in batch.chunk(2))
+        torch.testing.assert_close(parts, loss_of(net(batch)))
+
+
+@pytest.mark.parametrize(
+    ("module", "words"),
+    [
+        ("lightning.pytorch.trainer.trainer", "`accumulate_grad_batches` by it; that averages the losses"),
+        ("lightning.pytorch.loops.optimization.manual", "`self.manual_backward`"),
+    ],
+)
+def test_each_call_gets_the_setting_of_the_loop_that_it_is_in(module, words):
+    def program(evaluated):
+        net = Block()
+        loop = "for _ in range(2): net(torch.randn(1000, 32)).sum().backward()"
+        exec(loop, {"__name__": module, "net": net, "torch": torch})
+        with torch.no_grad():
+            net(torch.randn(evaluated, 32))
+
+    assert words in kinds(advised(lambda: program(1)))["batch"].setting
+    assert kinds(advised(lambda: program(4000)))["evaluation batch"].setting.startswith("give `net` batches")
+
+
+def score(model):
+    return model(torch.randn(600, 32)).log_softmax(-1).sum()
+
+
+def preferring(with_graph=True):
+    policy, reference = (nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 800)) for _ in range(2))
+    for _ in range(3):
+        margin = score(policy) - score(policy)
+        with torch.set_grad_enabled(with_graph):
+            baseline = score(reference) - score(reference)  # unused
+        (margin - baseline.detach()).backward()
+
+
+class Distiller(nn.Module):
+    def __init__(self, with_graph):
+        super().__init__()
+        self.with_graph, self.student = with_graph, Block()
+        self.teacher = nn.Sequential(*(Block() for _ in range(5)))
+
+    def forward(self, x):
+        guess = self.student(x)
+        with torch.set_grad_enabled(self.with_graph):
+            target = self.teacher(x).detach()  # unused
+        return functional.mse_loss(guess, target)
+
+
+def distilling(with_graph=True):
+    model = Distiller(with_graph)
+    for _ in range(3):
+        model(torch.randn(600, 32)).backward()
+
+
+@pytest.mark.parametrize(("program", "marked"), [(preferring, preferring), (distilling, Distiller)])
+def test_no_grad_goes_on_a_line_that_training_does_not_share(program, marked):
+    remedy = kinds(advised(program))["no_grad"]
+    assert [remedy.at.line] == list(marks(marked, "unused"))
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: program(False)), rel=0.15)
+
+
+def sampling(batch=1000):
+    denoiser, decoder = nn.Linear(32, 32), Block()
+    with torch.no_grad():
+        latents = torch.randn(batch, 32)
+        for _ in range(3):
+            latents = denoiser(latents)
+        decoder(latents)  # peak
+
+
+def test_the_evaluation_batch_is_that_of_the_call_with_the_peak():
+    remedy = kinds(advised(sampling))["evaluation batch"]
+    assert [remedy.at.line] == list(marks(sampling, "peak")) and "denoiser" not in remedy.setting
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: sampling(500)), rel=0.15)
+
+
+def accumulating(batch=256, accumulation=2):
+    net = nn.Sequential(nn.Linear(32, 1024), nn.Tanh(), nn.Linear(1024, 768), nn.Tanh(), nn.Linear(768, 999))
+    optimizer = torch.optim.SGD(net.parameters(), momentum=0.9, fused=True)
+    for _ in range(3):
+        for _ in range(accumulation):
+            net(torch.randn(batch, 32)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_gradients_are_counted_once_if_the_program_accumulates_already():
+    remedy = kinds(advised(lambda: accumulating(1024)))["batch"]
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: accumulating(512, 4)), rel=0.05)
+
+
+def segmenting(activation, mixed=False):
+    stages = ((nn.Conv1d(16, 16, 1), nn.InstanceNorm1d(16, affine=True), activation()) for _ in range(6))
+    net = nn.Sequential(*(nn.Sequential(*stage) for stage in stages), nn.Conv1d(16, 1, 1))
+    for _ in range(2):
+        with torch.autocast("cpu", enabled=mixed):
+            loss = net(torch.randn(1, 16, 8000)).sum()
+        loss.backward()
+
+
+@pytest.mark.parametrize("activation", [nn.PReLU, partial(nn.LeakyReLU, inplace=True)])
+def test_a_weight_or_a_change_in_place_does_not_keep_what_follows_wide(activation):
+    remedy = kinds(advised(lambda: segmenting(activation)))["mixed precision"]
+    measured = peak_by_the_profiler(lambda: segmenting(activation, mixed=True))
+    assert remedy.peak_bytes == pytest.approx(measured, rel=0.15)
+
+
+def test_no_plan_changes_learning_to_save_next_to_nothing():
+    def program():
+        net = nn.Linear(64, 64)
+        optimizer = torch.optim.Adam(net.parameters(), fused=True)
+        for _ in range(3):
+            net(torch.randn(1, 5000, 64)).square().sum().backward()
+            optimizer.step()
+
+    peak = advised(program).peak.bytes
+    for limit in (peak - 10_000, round(peak * 0.75)):
+        assert "leaner optimizer" not in [it.kind for it in advised(program, limit).advice.plan.remedies]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
+from torchmemlint.measure.advice import losses
 from torchmemlint.measure.advice.changes import OF_TRANSFORMERS, Change, Run
 from torchmemlint.measure.advice.course import Course, elements
 from torchmemlint.measure.advice.timeline import Block, Timeline
@@ -109,9 +110,14 @@ def chunked_loss(run: Run) -> Iterator[Change]:
         f"split the last layer's input and the labels into {_CHUNKS} chunks, and run that layer and the loss "
         "on each inside `torch.utils.checkpoint.checkpoint(..., use_reentrant=False)`"
     )
-    if run.training.course.has_layer(OF_TRANSFORMERS) and run.device != "cpu":
-        setting = run.worded(setting, f"`use_liger_kernel=True`, if Liger has the model; or {setting}")
-    at = _line(run.training, {chains[0][0].number})
+    course, at = run.training.course, _line(run.training, {chains[0][0].number})
+    if losses.is_of_transformers(course):
+        setting = f"call only the model's `base_model`, and compute the loss yourself: {setting}"
+        call = next(filter(course.learns, course.outermost), course.outermost[0])
+        at = place(course.place(course.own_line(call, ())))
+    if course.has_layer(OF_TRANSFORMERS) and run.device != "cpu":
+        liger = f"`use_liger_kernel=True`, if Liger has the model; or in `compute_loss`, {setting}"
+        setting = run.worded(setting, liger)
     yield Change("chunked loss", "a chunked loss", setting, _in_chunks, at=at)
 
 

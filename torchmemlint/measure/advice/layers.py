@@ -76,6 +76,9 @@ def freezing(run: Run) -> Iterator[Change]:
     # Layers that work side by side, as heads do, have no earlier half.
     if any(earlier.isdisjoint(range(call.first_node, call.end_node)) for call in layers[:half]):
         return
+    # They may be a generator and its critic, of which the first would have nothing left to learn.
+    if len(course.optimizers) > 1 and not all(course.layers[it.layer].label.startswith("[") for it in layers):
+        return
     weights = {block.weight for block in timeline.blocks if block.role == "parameters"}
     frozen = {it for it, users in timeline.users.items() if it in weights and earlier.intersection(users)}
     yield Change(

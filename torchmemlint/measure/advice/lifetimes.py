@@ -111,17 +111,21 @@ def no_grad(run: Run) -> Iterator[Change]:
 
 
 def _sites(course: Course) -> dict[Call, Site]:
-    paths = course.paths(fold=False)
-    return {
-        it: (paths[it.layer], tuple(map(course.place, it.callers or (it.at,)))) for it in course.outermost
-    }
+    """Of the outermost calls, and of those that the user's own modules make on the way to a loss."""
+    paths, lines = course.paths(fold=False), {it: it.callers or (it.at,) for it in course.outermost}
+    for call in course.calls:
+        outer = None if call.outer is None else course.calls[call.outer]
+        if outer and outer in lines and course.layers[outer.layer].is_users and course.backpropagated(outer):
+            lines[call] = call.at, *lines[outer]
+    return {call: (paths[call.layer], tuple(map(course.place, lines[call]))) for call in lines}
 
 
 def _dropped_unused(timeline: Timeline, call: Call, is_final: bool) -> float:
     """The bytes that the call saved, if it is certain that no later backward pass could want them."""
     made = (it for it in timeline.blocks if call.began <= it.born < call.ended and it.role == "forward")
     # A variable may keep a result for longer than its graph.
-    saved = [block for block in made if block.savers and not timeline.is_returned(block)]
+    kept = (block for block in made if block.savers and not timeline.is_returned(block))
+    saved = [block for block in kept if min(block.savers) < call.end_node]
     # An error that ends the program drops every graph.
     last = timeline.course.outermost[-1].began if timeline.course.has_failed else timeline.course.ended
     is_certain = (is_final and not timeline.course.has_failed) or all(block.died < last for block in saved)
@@ -202,8 +206,10 @@ def results_off_the_device(run: Run) -> Iterator[Change]:
         )
     elif not growths and (found := [(block, it.course) for it in run.timelines for block in it.results()]):
         block, course = max(found, key=lambda pair: pair[0].size)
-        at = place(course.place(block.bound_at[-1] if block.bound_at else block.at))
         call = course.outermost_at(block.born)
+        # The line that made a model's result may be a library's.
+        made_at = course.own_line(call, ()) if call and block.layer is not None else block.at
+        at = place(course.place(block.bound_at[-1] if block.bound_at else made_at))
         if call and call.framework == "Trainer":
             # What it keeps in training is a loss or a batch, and it has no setting for those.
             if call.makes_a_graph:

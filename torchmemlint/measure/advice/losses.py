@@ -25,7 +25,9 @@ def is_of_transformers(course: Course) -> bool:
     """Whether the loss is a model's own, which Trainer knows how to accumulate."""
     calls = {course.call_of(node.number) for node in _terms(course, (*_KEEP_A_MEAN, "Mul"))}
     layers = (None if call is None else course.layers[course.calls[call].layer] for call in calls)
-    return all(it is not None and OF_TRANSFORMERS in it.bases and not it.is_users for it in layers)
+    return bool(calls) and all(
+        it is not None and OF_TRANSFORMERS in it.bases and not it.is_users for it in layers
+    )
 
 
 def _terms(course: Course, passed: tuple[str, ...]) -> Iterator[Node]:
