@@ -133,9 +133,15 @@ class Climb(NamedTuple):
 
     def _until_it_only_wobbles(self) -> Climb:
         """A full container's size goes up and down with its members', and no such rise ends a pause."""
-        filled_at = next(step for step, reading in self.points if reading.items >= self.last.items)
-        is_level = self.items_gained > 0 and not self.since(filled_at).outgrows_its_wobble
-        return self.until(filled_at) if is_level else self
+        is_level = self.items_gained > 0 and not self.once_full().outgrows_its_wobble
+        return self.until(self._filled_at) if is_level else self
+
+    @property
+    def _filled_at(self) -> int:
+        return next(step for step, reading in self.points if reading.items >= self.last.items)
+
+    def once_full(self) -> Climb:
+        return self.since(self._filled_at)
 
     def recent(self, pace: Pace) -> Climb:
         return self.since(self.points[-1][0] - max(self._quiet(pace), self.span * _RECENT))

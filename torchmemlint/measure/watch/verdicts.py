@@ -160,8 +160,10 @@ def judge(series: Series, setting: Setting) -> Growth | None:
     longest = Growth(series, max(seen, key=lambda climb: (min(climb.rises, _RISES), climb.gain.total)))
     if series.path[0] == GARBAGE:
         return _garbage(longest, bool(released))
-    if released and (_keeps_more_each_time(series.pace) or _has_a_rising_floor(series, released[0])):
-        return Growth(series, Climb(series.points))
+    if released and (
+        _keeps_more_each_time(series.pace) or _has_a_rising_floor(series, released[0], setting.least)
+    ):
+        return Growth(series, Climb(series.points).floor())
     if not released:
         return _unreleased(Growth(series, current), setting)
     is_new = len(released) < _SEVERAL
@@ -246,9 +248,11 @@ def _by_its_members(growth: Growth, setting: Setting) -> Growth | None:
     if rest.gain.total <= 0 or (rest.falls and not rest.outgrows_its_wobble):
         return None
     found = _unreleased(Growth(replace(growth.series, pace=Pace()), rest.floor()), setting)
-    if found and found.verdict == "doubt" and not found.is_reported and rest.outgrows_its_wobble:
-        return replace(growth, verdict="doubt")
-    return found if found and found.is_reported else None
+    if not found or found.verdict == "harmless":
+        return None
+    if found.is_reported:
+        return found
+    return replace(growth, verdict="doubt") if rest.after(1 / 3).outgrows_its_wobble else None
 
 
 def _fills_in_its_members(growth: Growth) -> bool:
@@ -312,12 +316,16 @@ def _keeps_more_each_time(pace: Pace) -> bool:
     return len(left) > _RISES and all(a < b for a, b in pairwise(left))
 
 
-def _has_a_rising_floor(series: Series, first: Climb) -> bool:
+def _has_a_rising_floor(series: Series, first: Climb, least: float) -> bool:
     """Whether it is only ever partly emptied, and by now keeps more than it once had at its fullest."""
     was_emptied = any(not release.length_after for release in series.pace.releases)
     if was_emptied or any(reading.fresh for _, reading in series.points):
         return False
-    floors = Climb(series.points).floors(_RISES)
+    whole = Climb(series.points)
+    is_level = whole.has_stopped(series.pace) and not whole.once_full().outgrows_its_wobble
+    if is_level or whole.mean_rate.total < least:
+        return False
+    floors = whole.floors(_RISES)
     return len(floors) == _RISES and all(a < b for a, b in pairwise(floors)) and floors[-2] > first.top
 
 
