@@ -465,8 +465,23 @@ def test_the_evaluation_batch_is_that_of_the_call_with_the_peak():
     assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: sampling(500)), rel=0.15)
 
 
-def accumulating(batch=256, accumulation=2):
-    net = nn.Sequential(nn.Linear(32, 1024), nn.Tanh(), nn.Linear(1024, 768), nn.Tanh(), nn.Linear(768, 999))
+def validating_each_step(validation=4000):
+    net = Block()
+    for _ in range(4):
+        net(torch.randn(100, 32)).mean().backward()
+        with torch.no_grad():
+            net(torch.randn(validation, 32))
+
+
+def test_a_validation_after_each_step_is_no_part_of_the_training_batch():
+    offered = kinds(advised(validating_each_step))
+    measured = peak_by_the_profiler(lambda: validating_each_step(2000))
+    assert offered["evaluation batch"].peak_bytes == pytest.approx(measured, rel=0.15)
+    assert "batch" not in offered
+
+
+def accumulating(batch=512, accumulation=2):
+    net = nn.Sequential(nn.Linear(32, 500), nn.Tanh(), nn.Linear(500, 380), nn.Tanh(), nn.Linear(380, 490))
     optimizer = torch.optim.SGD(net.parameters(), momentum=0.9, fused=True)
     for _ in range(3):
         for _ in range(accumulation):
@@ -476,8 +491,8 @@ def accumulating(batch=256, accumulation=2):
 
 
 def test_gradients_are_counted_once_if_the_program_accumulates_already():
-    remedy = kinds(advised(lambda: accumulating(1024)))["batch"]
-    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: accumulating(512, 4)), rel=0.05)
+    remedy = kinds(advised(accumulating))["batch"]
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: accumulating(256, 4)), rel=0.05)
 
 
 def segmenting(activation, mixed=False):

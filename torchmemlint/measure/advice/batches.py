@@ -33,9 +33,9 @@ def smaller_batch(run: Run) -> Iterator[Change]:
     if not run.training:
         return
     course = run.training.course
-    # The first call's: a later one may get the batch's rows flattened.
-    sizes = (call.batch_size for call in course.outermost if call.site in course.training_sites)
-    batch = next(filter(None, sizes), 0)
+    calls = [call for call in course.outermost if call.batch_size and call.site in course.training_sites]
+    # Those of the first model: a later one may get the batch's rows flattened.
+    batch = max((call.batch_size or 0 for call in calls if call.layer == calls[0].layer), default=0)
     if not batch or are_connected(run.training, batch):
         return
     learning: Learning = "yes"

@@ -154,7 +154,13 @@ class Course:
         if self.has_failed and not (backwards or self.optimizers):
             # The first backward pass was still to come.
             learning = {it.site for it in self.outermost if it.makes_a_graph}
-        return learning | {site for site, count in counts.items() if count > 1}
+        batches = defaultdict(set)
+        for call in self.outermost:
+            if call.site in learning:
+                batches[call.layer].add(call.batch_size)
+        # So does a validation, but that gives the model that learns a batch of another size.
+        alike = {it.site for it in self.outermost if it.batch_size in batches.get(it.layer, {it.batch_size})}
+        return learning | {site for site in alike if counts[site] > 1}
 
     @cached_property
     def framework(self) -> str | None:
