@@ -42,7 +42,7 @@ def convolution(rng):
     if is_last := dimensions == 2 and rng.random() < 0.3:
         x, layer = (it.to(memory_format=torch.channels_last) for it in (x, layer))
     x.requires_grad_(inputs > 3)
-    return [layer, list(x.shape), dtype, is_last], lambda: layer(x)
+    return ["convolution", layer, list(x.shape), dtype, is_last], lambda: layer(x)
 
 
 def recurrent(rng):
@@ -57,7 +57,8 @@ def recurrent(rng):
     layer = kind(inputs, hidden, layers, dropout=dropout, device="cuda", dtype=dtype, **options)
     length, batch, learns = rng.choice((1, 20, 100, 300)), rng.choice((1, 16, 64)), rng.random() < 0.75
     x = noise(*((batch, length) if layer.batch_first else (length, batch)), inputs, dtype=dtype)
-    return [layer, list(x.shape), dtype, learns], torch.set_grad_enabled(learns)(lambda: layer(x)[0])
+    call = torch.set_grad_enabled(learns)(lambda: layer(x)[0])
+    return ["recurrent", layer, list(x.shape), dtype, learns], call
 
 
 def attention(rng):
@@ -71,7 +72,9 @@ def attention(rng):
     mask = {"bool": mask > 0, "float": mask, "learnt": mask}.get(masking)
     options = {"dropout_p": rng.choice((0, 0.1)), "is_causal": masking == "causal", "enable_gqa": groups > 1}
     described = [batch, heads, groups, queries, keys, width, dtype, masking, options["dropout_p"]]
-    return described, lambda: functional.scaled_dot_product_attention(*inputs, mask, **options)
+    return ["attention", *described], lambda: functional.scaled_dot_product_attention(
+        *inputs, mask, **options
+    )
 
 
 def weight(x, dimension=-1):
@@ -189,7 +192,7 @@ def other(rng, name):
 
 
 def case(seed):
-    """The first and the second of each five seeds are the kinds that have the most shapes."""
+    """Two of each five seeds go to the layers, which have the most shapes."""
     rng, (turn, place) = random.Random(seed), divmod(seed, 5)
     if place >= 2:
         return other(rng, list(OTHERS)[(3 * turn + place - 2) % len(OTHERS)])
@@ -206,11 +209,11 @@ def taken_by(call):
 
 
 def measure(seed):
-    described, call = case(seed)
+    (kind, *described), call = case(seed)
     out, forward, kept = taken_by(call)
     gradient = torch.ones_like(out)
     backward = taken_by(lambda: out.backward(gradient))[1] if out.requires_grad else 0
-    return [seed, " ".join(map(str, described)), forward, kept, backward]
+    return [seed, kind, " ".join(map(str, described)), forward, kept, backward]
 
 
 def take_lasting_workspaces():
