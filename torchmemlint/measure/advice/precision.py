@@ -89,7 +89,7 @@ def mixed_precision(run: Run) -> Iterator[Change]:
     caveat = "numbers are rounded to 16 bits"
     is_sure = on_cuda or not course.has_bfloat16
     if not is_sure:
-        caveat += "; the figure is only a lower bound, without the scratch memory of this CPU's kernels"
+        caveat += "; the figure is rough, since this CPU's 16-bit kernels take other scratch memory"
     elif not on_cuda:
         caveat += ", which is slow on this CPU"
     transform = partial(_autocast, on_cuda)
