@@ -103,6 +103,8 @@ def test_holders(holder, options, expected):
         ({"heap": lambda step: 50 * MB * (step // 60)}, "not judged"),
         ({"heap": lambda step: 12_000 * step}, "not judged"),
         ({"heap": lambda step: 1500 * step}, "not judged"),
+        ({"heap": lambda step: 4000 * step + 3000 * (step % 2), "steps": range(3, 96, 3)}, "not judged"),
+        ({"heap": lambda step: 40_000 * max(step - 140, 0), "steps": range(5, 186, 5)}, "not judged"),
         ({"heap": lambda step: 150_000 * math.log(step)}, "nothing"),
         ({"heap": lambda step: 4000 * step - 200_000 * (step > 100)}, "not judged"),
         ({"heap": lambda step: 400_000 * (step // 45)}, "not judged"),

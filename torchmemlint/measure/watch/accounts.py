@@ -24,6 +24,8 @@ _CERTAIN_BESIDE_NEW_SHAPES = 64_000_000
 # Caches fill ever more slowly. So less is a doubt too, from this much, if the heap keeps its pace within
 # this factor.
 _DOUBTFUL_AT_ONE_PACE, _ONE_PACE = 64_000, 1.2
+# A pace is measured between censuses of which each is this much later than the one before.
+_LEAST_SPACING = 1.2
 # One jump is a library that is used for the first time. From the second number on, less in all is a doubt.
 _JUMPS, _MANY_JUMPS = 2, 3
 # They have ended once the counters have been level for this many times their longest gap.
@@ -175,12 +177,22 @@ def _remainders(balances: list[Balance], judged: list[Series], least: float) -> 
 
 def _at_one_pace(balances: list[Balance], least: float) -> books.Steady | None:
     """Over the last censuses. One stretch may differ, as it does when the watcher drops its own records."""
-    stretches = [(books.on_the_heap(a, b), b.step - a.step) for a, b in pairwise(balances[-PARTS - 2 :])]
+    ends = _far_apart(balances)[-PARTS - 2 :]
+    stretches = [(books.on_the_heap(a, b), b.step - a.step) for a, b in pairwise(ends)]
     rate = statistics.median(gain / steps for gain, steps in stretches)
     gains = [gain for gain, steps in stretches if rate / _ONE_PACE <= gain / steps <= rate * _ONE_PACE]
     if rate < least or len(gains) < PARTS or sum(gains) < _DOUBTFUL_AT_ONE_PACE:
         return None
     return None if _meets_new_shapes(balances) else books.Steady(rate, sum(gains))
+
+
+def _far_apart(balances: list[Balance]) -> list[Balance]:
+    """Between close censuses, the heap's noise is as large as a slight gain."""
+    kept = [balances[-1]]
+    for balance in reversed(balances):
+        if balance.step * _LEAST_SPACING <= kept[-1].step:
+            kept.append(balance)
+    return kept[::-1] if len(kept) > PARTS else balances
 
 
 def _meets_new_shapes(balances: list[Balance]) -> bool:
@@ -193,7 +205,12 @@ def _in_jumps(balances: list[Balance], gain: books.Gain, least: float, fewest: i
     levels = [gain(balances[0], balance) for balance in balances[1:]]
     start = books.marks(balances, PARTS)[0]
     late = [at for at, balance in enumerate(balances[1:]) if at and balance.step > start.step]
-    jumps = [at for at in late if min(levels[at:]) > max(levels[:at]) + books.NOISE]
+    jumps: list[int] = []
+    for at in late:
+        # Close censuses may each see only a part of a jump.
+        since = jumps[-1] + 1 if jumps else late[0]
+        if min(levels[at:]) > max(levels[:since]) + books.NOISE:
+            jumps.append(at)
     if len(jumps) < fewest:
         return None
     # Each jump lies somewhere between two censuses.
