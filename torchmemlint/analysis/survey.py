@@ -11,6 +11,7 @@ from typing import Generic, Protocol, TypeVar
 
 from torchmemlint.analysis import loop_signs, planning
 from torchmemlint.analysis.flow.answers import YES, Claim, Truth
+from torchmemlint.analysis.flow.holders import arguments_of
 from torchmemlint.analysis.flow.leaks import Needs
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.interpret import entries
@@ -204,11 +205,21 @@ class Survey(Generic[R]):
 
 
 def _unfollowed_methods(flow: Flow) -> set[str]:
-    """Those of `self` that a loop calls, if it keeps anything."""
+    """Those of `self` that a loop calls, if it keeps anything; and the empty ones that it gives a graph."""
     instance = flow.run.instance
+    empty = (
+        each
+        for each in flow.trace.frames
+        if instance and each.receiver is instance and not each.scope.uses.names
+    )
+    told = {
+        each.scope.name
+        for each in empty
+        if each.caller and flow.is_told_of_a_graph(each.caller, list(arguments_of(each).values())[1:])
+    }
     calls = [each for each in flow.trace.calls if instance and each.receiver is instance]
     keeping = {each.loop for each in flow.leaks.keeps if flow.is_own(each.site)} if calls else ()
-    return {call.method for call in calls if any(loop in keeping for loop in call.site.loops())}
+    return told | {call.method for call in calls if any(loop in keeping for loop in call.site.loops())}
 
 
 def _has_kept_on_self(flow: Flow) -> bool:

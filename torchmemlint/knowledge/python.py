@@ -43,7 +43,7 @@ BASES: dict[str, Literal["list", "dict"]] = {
 }
 # Those that leave the items in their order.
 ORDERED = words("builtins.list builtins.tuple collections.deque")
-MAPPINGS = words("builtins.dict collections.OrderedDict collections.Counter")
+MAPPINGS = words("builtins.dict collections.ChainMap collections.OrderedDict collections.Counter")
 
 ADDS_ONE = words("append appendleft add insert put put_nowait")
 ADDS_MANY = words("extend extendleft")
@@ -67,3 +67,7 @@ TYPES_OF_KIND = {
 }
 KNOWN_TYPES = TENSOR_TYPES.union(NUMBER_TYPES, *TYPES_OF_KIND.values()) - {"Iterable"}
 CACHES = words("lru_cache cache")
+
+
+def is_exception(path: str) -> bool:
+    return path.startswith("builtins.") and path.endswith(("Error", "Exception"))

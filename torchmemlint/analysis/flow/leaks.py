@@ -14,7 +14,7 @@ from torchmemlint.analysis.flow.graphs import Behind, Graphs
 from torchmemlint.analysis.flow.keeps import Keep, keeps_in, picks_first_round
 from torchmemlint.analysis.flow.lineage import name_of
 from torchmemlint.analysis.flow.reach import Reach
-from torchmemlint.analysis.flow.steps import Step, Steps
+from torchmemlint.analysis.flow.steps import Step, Steps, during
 from torchmemlint.analysis.planning import has_signs
 from torchmemlint.analysis.values.base import Link, Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import (
@@ -54,6 +54,8 @@ class Fate(Enum):
     # The next step's backward pass runs into it, after it was freed or retained.
     RAISES = auto()
     RETAINED = auto()
+    # Its container goes into each step's backward pass, and is never emptied.
+    SPENT = auto()
     # It is made in a module's `forward`, whose caller is not known.
     UNSEEN = auto()
 
@@ -127,7 +129,7 @@ class Leaks:
             return None
         if not behind.sources:
             return None if backward else self._possible_graph(keep, behind)
-        if backward and not _is_never_cut(keep, backward):
+        if backward and not (_is_never_cut(keep, backward) or self._is_never_emptied(keep, backward)):
             return None
         sources = [each for each in behind.sources if not self._is_used_after_loop(keep, each)]
         if not sources:
@@ -156,15 +158,28 @@ class Leaks:
                 return backward
         return None
 
+    def _is_never_emptied(self, keep: Keep, backward: Backward) -> bool:
+        """Each round trains on a container and leaves its entries there, though the weights move on."""
+        trace, loop = self._run.trace, keep.loop
+        if not (keep.is_entry and isinstance(keep.holder, Container)) or loop.over is Over.CALLS:
+            return False
+        if not (loop.spans(backward.site.time) and backward.fills_grad and during(trace.named("step"), loop)):
+            return False
+        is_dropped = any(keep.resets()) or any(each.holder is keep.holder for each in trace.drops)
+        return not is_dropped and not any(each in self._reach.last_escape for each in keep.owners)
+
     def _is_used_after_loop(self, keep: Keep, source: Value) -> bool:
         backward = self._reach.first_backward.get(source)
         return backward is not None and backward.site.time > keep.loop.end
 
     def _fate(self, keep: Keep, sources: list[Value], backward: Backward | None) -> Fate:
+        if backward and keep.is_entry:
+            return Fate.SPENT
         if backward:
             return Fate.RETAINED if _retains(backward) else Fate.RAISES
         entry = self._run.entry
-        if keep.module and keep.loop.hook and keep.loop.node is entry.node and entry.name == "forward":
+        is_in_forward = keep.loop.hook and keep.loop.node is entry.node and entry.name == "forward"
+        if is_in_forward and (keep.module or keep.is_entry):
             return Fate.UNSEEN
         if keep.is_seed:
             return Fate.OF_WEIGHTS
@@ -285,8 +300,9 @@ def _blamed(keep: Keep, sources: list[Value]) -> Site:
     made = max(each.born for each in sources)
     for site in keep.site.stack():
         frame = site.frame
-        is_own_state = keep.module is not None and frame.receiver is keep.module and site.context.depth
-        if frame.start <= made or frame.is_hook or is_own_state or frame.caller is None:
+        is_own_state = keep.module is not None and frame.receiver is keep.module
+        is_a_layer = site.context.depth and (is_own_state or frame.scope.name == "forward")
+        if frame.start <= made or frame.is_hook or is_a_layer or frame.caller is None:
             break
     return site
 

@@ -19,7 +19,8 @@ from torchmemlint.analysis.flow.sizes import Sizes
 from torchmemlint.analysis.flow.steps import Event, Step, Steps, assumed_about
 from torchmemlint.analysis.interpret.tensors import place_named_by
 from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
-from torchmemlint.analysis.values.data import Alias, Call, Carried, Result, constant
+from torchmemlint.analysis.values.data import Alias, Call, Carried, Choice, Result, constant
+from torchmemlint.analysis.values.objects import Network
 from torchmemlint.analysis.values.run import Run
 from torchmemlint.analysis.values.trace import Backward, Move, Operation
 from torchmemlint.project.garbage import track
@@ -179,12 +180,30 @@ class Flow:
     def open_statements(self) -> Iterator[ast.AST]:
         """Those where a step calls something that the function is given, and it matters what that is."""
         for call in self.trace.calls if self.run.frame else ():
-            if call.site.grad is False or not is_given(call.callee):
+            if call.site.grad is False:
                 continue
-            if self._is_given_state(call) and (site := self.own_site(call.site)):
+            if self._is_a_callback(call) and self.is_own(call.site):
+                yield call.site.statement
+            elif not is_given(call.callee):
+                continue
+            elif self._is_given_state(call) and (site := self.own_site(call.site)):
                 yield site.statement
             elif self._is_open_step(call) and self.is_own(call.site):
                 yield call.site.statement
+
+    def _is_a_callback(self, call: Call) -> bool:
+        """What the user has passed in or registered is told of a step's graph, and gives nothing back."""
+        is_listed = any(isinstance(each, Alias) for each in call.callee.homes())
+        return (is_listed or is_given(call.callee)) and self.is_told_of_a_graph(
+            call.site, call.arguments.values()
+        )
+
+    def is_told_of_a_graph(self, call: Site, given: Iterable[Value]) -> bool:
+        if call.context.depth or call.node not in call.frame.scope.uses.statements_and_tests:
+            return False
+        if not any(each.over is not Over.CALLS for each in self.steps.around(call, Step.BATCHES)):
+            return False
+        return any(each in self.graphs.evidence.live for each in reachable(given, _contents))
 
     def _is_given_state(self, call: Call) -> bool:
         """It gets what the last round has left, and would be recurrent if it were a module."""
@@ -206,6 +225,12 @@ class Flow:
     def _is_always_trained(self, call: Call, loop: Loop) -> bool:
         backward = self.reach.first_backward.get(call.result or call.callee)
         return backward is not None and len(backward.site.conditions(loop)) <= len(call.site.conditions(loop))
+
+
+def _contents(value: Value) -> Iterable[Value]:
+    if isinstance(value, Alias | Choice):
+        return value.parents
+    return () if isinstance(value, Network) else value.contents
 
 
 def anchor(site: Site) -> ast.AST:

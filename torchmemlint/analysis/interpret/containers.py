@@ -173,6 +173,10 @@ def call_method(m: Machine, container: Container, name: str, arguments: Argument
         return container
     elif name in ("copy", "_asdict", "_replace"):
         return _copy(m, container, arguments if name == "_replace" else Arguments(), node)
+    elif name == "new_child" and first:
+        chained = heap.some_of(m, "dict", [heap.all_of(m, container, node)], node)
+        heap.add(m, chained, heap.load_any(m, first, node) if isinstance(first, Container) else first, node)
+        return chained
     elif name in ("reverse", "sort", "rotate"):
         container.is_exact = False
     elif name in ("qsize", "__len__"):

@@ -173,6 +173,7 @@ def follow(
     node: ast.AST,
     is_hook: bool = False,
     is_wrapped: bool = True,
+    part: list[ast.stmt] | None = None,
 ) -> Frame:
     scope, site, outer = function.scope, m.here(node), m.context
     frame = Frame(scope, function.closure, site, function.receiver, site.time, is_hook=is_hook)
@@ -193,7 +194,7 @@ def follow(
         if isinstance(scope.node, ast.Lambda):
             frame.returns.append((site, m.evaluate(scope.node.body)))
         else:
-            m.run(scope.node.body)
+            m.run(part or scope.node.body)
         if m.exit is None and not isinstance(scope.node, ast.Lambda):
             frame.returns.append((m.here(scope.node), Const(None)))
         shared = ({c: v for c, v in changes.items() if c.owner is not frame} for changes in frame.left)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from contextlib import ExitStack
 
 from torchmemlint.analysis.interpret import functions
 from torchmemlint.analysis.interpret.machine import Machine
@@ -49,3 +50,37 @@ def send(m: Machine, generator: Generator, value: Value, node: ast.AST) -> Value
         m.run(loop.body)
         m.exit = None
     return frame.yields[-1][1] if frame.yields else Unknown(m.here(node))
+
+
+def enter(m: Machine, manager: Generator, node: ast.AST, leaving: ExitStack) -> list[tuple[Site, Value]]:
+    """A context manager runs as far as its `yield`, and on from there when the block is left."""
+    function = manager.callee
+    assert isinstance(function, Function)
+    body = function.scope.node.body
+    if not isinstance(body, list) or not functions.can_follow(m, function.scope):
+        return run(m, manager, node)
+    before, after = _split_at_yield(body)
+    frame = functions.follow(m, function, manager.arguments, manager.site.node, part=before)
+    leaving.callback(_resume, m, frame, after)
+    return frame.yields
+
+
+def _split_at_yield(body: list[ast.stmt]) -> tuple[list[ast.stmt], list[ast.stmt]]:
+    end = max(
+        (position for position, each in enumerate(body) if uses_of([each]).yields), default=len(body) - 1
+    )
+    last = body[end]
+    if not (isinstance(last, ast.Try) and uses_of(last.body).yields):
+        return body[: end + 1], body[end + 1 :]
+    before, after = _split_at_yield(last.body)
+    return [*body[:end], *before], [*after, *last.orelse, *last.finalbody, *body[end + 1 :]]
+
+
+def _resume(m: Machine, frame: Frame, rest: list[ast.stmt]) -> None:
+    context = m.context.copy()
+    context.frame = frame
+    how, m.exit, grad = m.exit, None, m.grad.value
+    with m.within(context):
+        m.run(rest)
+    m.exit = how
+    m.set(m.grad, grad, m.clock)

@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from torchmemlint.analysis.interpret import names
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.interpret.views import view
-from torchmemlint.analysis.values.base import ALWAYS, NEVER, REST, Cell, Loop, Over, Value
+from torchmemlint.analysis.values.base import ALWAYS, NEVER, REST, Cell, Guard, Loop, Over, Value
 from torchmemlint.analysis.values.data import (
     ANY,
     Alias,
@@ -119,6 +119,15 @@ def _adopt_if_first_use(m: Machine, holder: Value, value: Value) -> None:
         return
     if is_empty(value):
         adopt(holder, value)
+
+
+def adopt_if_singleton(m: Machine, value: Value, node: ast.AST) -> None:
+    """An object that is put into a global only while that is None is made once."""
+    match m.context.guards[-1:]:
+        case [Guard(key=("none", _), truth=True)] if m.context.loop and type(value) is Instance:
+            with m.aside(m.frame):
+                program = sequence(m, "tuple", (), node)
+            _adopt_if_first_use(m, program, value)
 
 
 def is_empty(value: Value) -> bool:
@@ -314,6 +323,9 @@ def store(m: Machine, owner: Value, key: Value, value: Value, node: ast.AST) -> 
             m.write(cell, value, node)
         _set_rest(m, owner, Entries(m.here(node), (value,)))
         return
+    if name is ANY and key.is_tensor and key.link and isinstance(owner, Container) and owner.kind == "dict":
+        # A tensor is hashed by its identity, and the table holds it.
+        _add(m, owner, key, node)
     if name is ANY:
         _add(m, owner, value, node, key)
     store_at(m, owner, name, value, node)
@@ -323,6 +335,7 @@ def store_at(m: Machine, owner: Value, name: Hashable, value: Value, node: ast.A
     _adopt_if_first_use(m, owner, value)
     if value.is_object and value.home is None and value is not owner:
         value.home = owner
+    note_new_tail(m, cell_of(owner, name), value, node)
     m.write(cell_of(owner, name), value, node)
 
 
@@ -357,6 +370,18 @@ def add_all(m: Machine, holder: Value, source: Container, node: ast.AST, key: Va
     for each in holders(m, holder, node):
         _add(m, each, entries, node, key)
         each.fetched_from += (source,) if each is not source else ()
+
+
+def note_new_tail(m: Machine, cell: Cell, link: Value, node: ast.AST) -> None:
+    """After `tail.next = link`, `tail = link` moves on. Whatever still has the head then holds each link."""
+    tail, loop = cell.value, m.context.loop
+    if type(tail) is not Instance or link.home is not tail or loop is None or cell.owner is None:
+        return
+    is_held = any(each is not cell and each.value is tail for each in cell.owner.cells.values())
+    if is_held and tail.born < loop.start < link.born:
+        links = some_of(m, "list", (), node)
+        adopt(tail, links)
+        _add(m, links, link, node)
 
 
 def write_into(m: Machine, tensor: Value, value: Value, method: str, node: ast.AST) -> None:
@@ -457,6 +482,10 @@ def drop_all(m: Machine, holder: Value, node: ast.AST) -> None:
 
 
 def _length_tested(m: Machine) -> int | None:
-    """As in `if len(queue) > 100: queue.pop(0)`."""
+    """As in `if len(queue) > 100: queue.pop(0)`, or the same with `while`."""
+    loop = m.context.loop
+    if loop and isinstance(loop.node, ast.While) and m.statement in loop.node.body:
+        test = m.frame.seen.get(loop.node.test)
+        return test.period if test else None
     guards = [each for each in m.context.guards[-1:] if each.test and not each.is_implied]
     return guards[0].test.period if guards and guards[0].test else None

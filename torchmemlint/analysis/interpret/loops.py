@@ -326,6 +326,12 @@ def item_of(m: Machine, source: Value, node: ast.AST, loop: Loop | None) -> Valu
         return _item_of_stream(m, source, node, loop)
     if isinstance(source, Generator):
         return _item_of_generator(m, source, node, loop)
+    if (
+        type(source) is Instance
+        and (method := objects.known_attribute(m, source, "__next__", node))
+        and not source.has_role(Role.LOADER)
+    ):
+        return m.call(method, Arguments(), node)
     if isinstance(source, Plain | Const):
         return Counter(m.here(node), loop) if loop else m.plain(node, source)
     if loop is None and not source.is_object and over(source) is not Over.LOADER:

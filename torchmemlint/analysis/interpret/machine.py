@@ -21,7 +21,7 @@ from torchmemlint.analysis.values.data import (
     either,
     leaves,
 )
-from torchmemlint.analysis.values.objects import Container, Function, Instance, Network
+from torchmemlint.analysis.values.objects import Container, ForwardHook, Function, Instance, Network
 from torchmemlint.analysis.values.trace import Escape, Operation, Store, Trace
 from torchmemlint.project.garbage import track
 from torchmemlint.project.index import Project
@@ -71,7 +71,7 @@ class Machine(ABC):
         self.copies = 1
         self.running: dict[Scope, int] = defaultdict(int)
         self.closures: list[tuple[Function, Value | None]] = []
-        self.hooks: dict[Value, list[tuple[Value, Value]]] = {}
+        self.hooks: dict[Value, list[ForwardHook]] = {}
         self.summaries: dict[Hashable, Callable[[Arguments, ast.AST], Value]] = {}
         # Counts what a call does besides giving a result.
         self.oldest_written = 0

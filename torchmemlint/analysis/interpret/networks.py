@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Hashable
 
-from torchmemlint.analysis.interpret import functions, objects, tensors
+from torchmemlint.analysis.interpret import functions, heap, objects, tensors
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.interpret.views import view
-from torchmemlint.analysis.values.base import Cell, Over, Role, Value
+from torchmemlint.analysis.loop_signs import adds_to_outside
+from torchmemlint.analysis.values.base import Cell, Over, Role, Site, Value
 from torchmemlint.analysis.values.data import (
     Alias,
     Arguments,
@@ -21,12 +22,22 @@ from torchmemlint.analysis.values.data import (
     constant,
     leaves,
 )
-from torchmemlint.analysis.values.objects import Container, Function, Instance, Network, Stream, StreamKind
+from torchmemlint.analysis.values.objects import (
+    Container,
+    ForwardHook,
+    Function,
+    Instance,
+    Network,
+    Partial,
+    Stream,
+    StreamKind,
+)
 from torchmemlint.analysis.values.trace import Move
 from torchmemlint.knowledge import libraries
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.knowledge.libraries import transformers
 from torchmemlint.knowledge.torch_operations import Effect
+from torchmemlint.project.modules import Scope
 from torchmemlint.project.work import reachable
 
 TRAINING, FROZEN, PLACE = ("training",), ("frozen",), ("place",)
@@ -105,56 +116,102 @@ def result_of(m: Machine, call: Call, node: ast.AST) -> Result:
 
 
 def call(m: Machine, network: Network, arguments: Arguments, node: ast.AST) -> Value:
-    if network.layer and not network.has_weights:
+    if network.layer and not network.has_weights and not _stages(m, network, node):
         if arguments.positional and tensors.works_in_place(m, network.arguments):
             m.trace.mutations.append((m.here(node), tensors.storage_of(arguments.positional[0])))
         effect = Effect.LOSS if network.layer.endswith("Loss") else Effect.KEEPS
-        return tensors.derive(m, network.layer, effect, arguments.values(), node)
+        output = tensors.derive(m, network.layer, effect, arguments.values(), node)
+        return run_hooks(m, network, arguments, output, output.site)
     event = begin_call(m, network, arguments, node)
     forward = network.cls and objects.find(m, network.cls, "forward", node)
-    if isinstance(forward, Function) and _is_worth_following(m, network, forward):
+    context = m.context.copy()
+    context.depth += 1
+    if isinstance(forward, Function) and (not m.context.depth or _keeps_or_cuts(forward.scope)):
         m.finish_construction(network)
-        context = m.context.copy()
-        context.depth += 1
         with m.within(context):
             event.result = m.call(Function(forward.scope, forward.closure, network), arguments, node)
+        event.end = m.clock
+    elif stages := _stages(m, network, node):
+        given = arguments
+        with m.within(context):
+            for stage in stages:
+                event.result = m.call(stage, given, node)
+                given = Arguments([event.result])
         event.end = m.clock
     else:
         result = result_of(m, event, node)
         result.is_tensor = bool(network.layer) and network.layer not in layers.RETURN_TUPLES
     assert event.result
-    run_hooks(m, network, event.result, node)
-    return event.result
+    return run_hooks(m, network, arguments, event.result, event.site)
 
 
-def _is_worth_following(m: Machine, network: Network, forward: Function) -> bool:
-    """The outermost module shapes the result. One inside it matters only if it keeps or cuts something."""
-    assert network.cls
-    if m.context.depth == 0:
-        return True
-    uses = forward.scope.uses
-    return bool(uses.stored_attributes or uses.called & {"detach", "no_grad"} or forward.scope.decorators)
+def _keeps_or_cuts(forward: Scope) -> bool:
+    """The outermost module shapes the result. One inside it matters only if it does that."""
+    uses = forward.uses
+    cuts = uses.called & {"detach", "no_grad"} or forward.decorators
+    return bool(uses.stored_attributes or cuts) or adds_to_outside(forward)
 
 
-def run_hooks(m: Machine, module: Value, output: Value, node: ast.AST) -> None:
-    for layer, hook in m.hooks.get([*module.homes()][-1], ()) if m.hooks and not m.context.depth else ():
-        if module.subject in layer.homes():
-            _run_hook(m, layer, hook, output, node)
+def layers_in(network: Network) -> list[Value]:
+    """Those of a `Sequential`, if each was given to it by itself."""
+    given = network.arguments
+    is_plain = (
+        network.layer == "Sequential" and not given.starred and len(given.positional) == len(network.parents)
+    )
+    return (
+        given.positional if is_plain and all(isinstance(each, Network) for each in given.positional) else []
+    )
 
 
-def _run_hook(m: Machine, layer: Value, hook: Value, output: Value, node: ast.AST) -> None:
-    if isinstance(hook, Instance):
-        hook = objects.known_attribute(m, hook, "__call__", node) or hook
-    if isinstance(hook, Function) and functions.can_follow(m, hook.scope):
-        arguments = Arguments([layer, Unknown(m.here(node)), output])
-        functions.follow(m, hook, arguments, node, is_hook=True)
+def _stages(m: Machine, network: Network, node: ast.AST) -> list[Value]:
+    """A `Sequential` runs a layer at a time only if one of them has a hook, or keeps or cuts something."""
+    stages = layers_in(network)
+    hooked = [each.layer for each in m.hooks.get([*network.homes()][-1], ())] if m.hooks else []
+    for stage in stages:
+        assert isinstance(stage, Network)
+        forward = stage.cls and objects.find(m, stage.cls, "forward", node)
+        if stage in hooked or _stages(m, stage, node):
+            return stages
+        if isinstance(forward, Function) and _keeps_or_cuts(forward.scope):
+            return stages
+    return []
+
+
+def run_hooks(m: Machine, module: Value, arguments: Arguments, output: Value, start: Site) -> Value:
+    """The output, as its own hooks leave it. It also stands for those of layers that were not seen."""
+    for hook in m.hooks.get([*module.homes()][-1], ()) if m.hooks else ():
+        if hook.layer is module.subject:
+            result = _run_hook(m, hook, arguments.positional, output, start.node)
+            is_replaced = hook.takes_output and all(constant(each) is ... for each in leaves(result))
+            output = result if is_replaced else output
+        elif not m.context.depth and hook.ran_at < start.time and module.subject in hook.layer.homes():
+            # Of all of a module's layers, some take what others give.
+            _run_hook(m, hook, [output] if isinstance(hook.layer, Item) else [], output, start.node)
+    return output
+
+
+def _run_hook(m: Machine, hook: ForwardHook, inputs: list[Value], output: Value, node: ast.AST) -> Value:
+    function, arguments = hook.function, Arguments()
+    if isinstance(function, Partial):
+        arguments = function.arguments
+        function = function.callee
+    if isinstance(function, Instance):
+        function = objects.known_attribute(m, function, "__call__", node) or function
+    if not (isinstance(function, Function) and functions.can_follow(m, function.scope)):
+        return Const(None)
+    given = heap.sequence(m, "tuple", inputs, node) if inputs else Unknown(m.here(node))
+    values = [*arguments.positional, hook.layer, given, *[output] * hook.takes_output]
+    frame = functions.follow(m, function, Arguments(values, arguments.keywords), node, is_hook=True)
+    hook.ran_at = m.clock
+    return frame.result or Const(None)
 
 
 def _register_hook(m: Machine, module: Value, name: str, arguments: Arguments, node: ast.AST) -> Value:
     handle = Instance(m.here(node), None)
     m.note(name, node, arguments, handle, module)
-    if name == "register_forward_hook" and (hook := arguments.get(0, "hook")):
-        m.hooks.setdefault([*module.homes()][-1], []).append((module.subject, hook))
+    if name.startswith("register_forward") and (function := arguments.get(0, "hook")):
+        hook = ForwardHook(module.subject, function, takes_output=name == "register_forward_hook")
+        m.hooks.setdefault([*module.homes()][-1], []).append(hook)
     return handle
 
 

@@ -93,7 +93,9 @@ def instantiate(m: Machine, cls: Class, arguments: Arguments, node: ast.AST) -> 
     if constructor is None and (fields := _fields(known)):
         return _record(m, cls, fields, arguments, node)
     methods = {each.name for base in known.classes for each in base.scope.children}
-    is_bare = "__setitem__" not in methods and all(name.startswith("__") for name in methods)
+    is_bare = methods.isdisjoint({"__setitem__", "__getattr__"}) and all(
+        name.startswith("__") for name in methods
+    )
     if constructor is None and is_bare and any(path in python.MAPPINGS for path in known.external):
         return m.call(External("builtins.dict"), arguments, node)
     given = tuple(each for each in arguments.values() if type(each) is not Const)
@@ -103,6 +105,8 @@ def instantiate(m: Machine, cls: Class, arguments: Arguments, node: ast.AST) -> 
     _add_storage(m, instance, known, given, node)
     if not isinstance(constructor, Function):
         instance.parents = given
+        if any(map(python.is_exception, known.external)):
+            heap.store_at(m, instance, "args", heap.sequence(m, "tuple", given, node), node)
         return instance
     method = Function(constructor.scope, constructor.closure, instance)
     _construct(m, instance, lambda: m.call(method, arguments, node), arguments)
@@ -220,6 +224,8 @@ def known_attribute(m: Machine, instance: Instance, name: str, node: ast.AST) ->
 
 
 def is_rebound(m: Machine, owner: Value, name: str) -> bool:
+    if "setattr" in m.frame.scope.uses.called and name not in owner.cells:
+        return True
     cls = getattr(owner, "cls", None)
     return name in m.frame.scope.module.rebound_attributes or bool(
         cls and name in cls.scope.module.rebound_attributes

@@ -53,8 +53,8 @@ def call(
     if conventions.FREEZER.means(callee.path if isinstance(callee, External) else event.method):
         for value in filter(None, (*arguments.positional[:1], receiver, result)):
             networks.set_state(m, value, networks.FROZEN, m.plain(node), node)
-    networks.run_hooks(m, receiver if receiver and event.method == "forward" else callee, result, node)
-    return result
+    module = receiver if receiver and event.method == "forward" else callee
+    return networks.run_hooks(m, module, arguments, result, event.site)
 
 
 def attribute(m: Machine, owner: Value, name: str, node: ast.AST) -> Value:

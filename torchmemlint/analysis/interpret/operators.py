@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torchmemlint.analysis.interpret import containers, heap, objects, tensors
+from torchmemlint.analysis.interpret import containers, heap, networks, objects, tensors
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.values.base import Link, Role, Value
 from torchmemlint.analysis.values.data import (
@@ -189,6 +189,9 @@ def subscript(m: Machine, owner: Value, key: Value, node: ast.Subscript) -> Valu
         return m.call(method, Arguments([key]), node)
     if isinstance(owner, Instance) and owner.storage:
         return subscript(m, owner.storage, key, node)
+    if isinstance(owner, Network) and (position := integer(key)) is not None:
+        for layer in networks.layers_in(owner)[position:][:1]:
+            return layer
     if isinstance(owner, Stream):
         return owner if isinstance(node.slice, ast.Slice) else m.item_of(owner, node)
     if not owner.is_object and (owner.is_tensor or is_slicing(node.slice)):

@@ -44,6 +44,8 @@ from torchmemlint.knowledge.torch_operations import Effect
 Handler = Callable[[Machine, Value, Arguments, ast.AST], Value | None]
 H = TypeVar("H", bound=Handler)
 _HANDLERS: dict[str, Handler] = {}
+# The cell for a layer or a buffer that is looked up by a computed name, and not assigned.
+_SOME_ATTRIBUTE = ("attribute",)
 
 
 def _handles(paths: str) -> Callable[[H], H]:
@@ -77,7 +79,10 @@ def call(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | 
         stream = _range(m, first, arguments, node) if is_counting else Stream(m.here(node), "same", (first,))
         m.note(path, node, arguments, stream)
         return stream
-    if package == "builtins" and (name in python.PLAIN_BUILTINS or name.endswith(("Error", "Exception"))):
+    if python.is_exception(path) and any(each.is_tensor for each in arguments.positional):
+        given_to_it = heap.sequence(m, "tuple", arguments.positional, node)
+        return _namespace(m, given_to_it, Arguments([], {"args": given_to_it}), node)
+    if python.is_exception(path) or (package == "builtins" and name in python.PLAIN_BUILTINS):
         return m.plain(node, *arguments.values(), name=name)
     if package not in python.DATA_PACKAGES or package in python.CALLING_PACKAGES or package == "builtins":
         return None
@@ -389,15 +394,14 @@ def _super(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Val
 @_handles("getattr")
 def _get_attribute(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value | None:
     name, default = constant(arguments.get(1)), arguments.get(2)
-    if not isinstance(name, str) and type(first) is Instance and "setattr" in m.frame.scope.uses.called:
+    if isinstance(name, str):
+        value = m.attribute(first, name, node)
+    elif isinstance(first, Instance) and m.frame.scope.uses.called & {"setattr", "register_buffer"}:
         return heap.member(m, first, ANY, node, may_change=True)
-    if not isinstance(name, str):
-        return (
-            Unknown(m.here(node), (first,), Link.MAYBE)
-            if not isinstance(first, Network)
-            else Member(m.here(node), first, "?")
-        )
-    value = m.attribute(first, name, node)
+    elif isinstance(first, Network):
+        return heap.member(m, first, _SOME_ATTRIBUTE, node, may_change=False)
+    else:
+        return Unknown(m.here(node), (first,), Link.MAYBE)
     return m.join([value, default], node) if default and isinstance(value, Unknown) else value
 
 
@@ -409,6 +413,10 @@ def _set_attribute(m: Machine, first: Value, arguments: Arguments, node: ast.AST
         return Const(None)
     if value and type(first) is Instance:
         heap.store(m, first, arguments.positional[1], value, node)
+        return Const(None)
+    if value and isinstance(first, Network) and not value.is_object and m.clock > 0:
+        # A module has a fixed set of names, so this replaces a value.
+        heap.store_at(m, first, ANY, value, node)
         return Const(None)
     return None
 

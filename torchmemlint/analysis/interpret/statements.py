@@ -22,6 +22,7 @@ from torchmemlint.analysis.interpret import (
     tensors,
 )
 from torchmemlint.analysis.interpret.machine import Exit, Machine
+from torchmemlint.analysis.loop_signs import adds_to_outside
 from torchmemlint.analysis.values.base import Link, Role, Value
 from torchmemlint.analysis.values.data import (
     ANY,
@@ -40,6 +41,7 @@ from torchmemlint.analysis.values.objects import (
     Class,
     Container,
     External,
+    Function,
     Generator,
     Instance,
     Named,
@@ -54,6 +56,10 @@ from torchmemlint.project.work import walk
 def assign(m: Machine, target: ast.expr, value: Value) -> None:
     m.frame.seen[target] = value
     if isinstance(target, ast.Name):
+        if target.id in m.frame.scope.uses.outer:
+            heap.adopt_if_singleton(m, value, target)
+        elif value.home and target.id in m.frame.cells:
+            heap.note_new_tail(m, m.frame.cells[target.id], value, target)
         names.store(m, target.id, value, target)
     elif isinstance(target, ast.Attribute):
         _store_attribute(m, m.evaluate(target.value), target, value)
@@ -73,7 +79,7 @@ def _store_attribute(m: Machine, owner: Value, target: ast.Attribute, value: Val
         for leaf in leaves(owner) if any(each.is_object for each in leaves(owner)) else [owner]:
             if isinstance(leaf, Class | Namespace):
                 names.store_in(m, leaf, target.attr, value, target)
-            elif isinstance(leaf, Named | Plain):
+            elif isinstance(leaf, Named | Plain) and not isinstance(leaf, Function):
                 m.escape(value, target)
             elif type(leaf) is not Const:
                 objects.set_attribute(m, leaf, target.attr, value, target)
@@ -199,7 +205,7 @@ def _enter(m: Machine, manager: Value, node: ast.expr, leaving: ExitStack) -> Va
     elif any(isinstance(each, Switch) for each in leaves(manager)):
         mode = _mode_chosen(m, manager, node)
     elif isinstance(manager, Generator):
-        yields = generators.run(m, manager, node)
+        yields = generators.enter(m, manager, node, leaving)
         modes: list[Value] = [
             Const(site.grad) if site.grad is not None else m.plain(node) for site, _ in yields
         ]
@@ -297,13 +303,24 @@ def _function(m: Machine, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
     function = expressions.define(m, node)
     is_setter = function.scope.decorators & {"setter", "deleter", "overload", "register"}
     if not (is_setter and m.frame.scope.is_class):
-        names.store(m, node.name, function, node)
+        names.store(m, node.name, _decorated(m, function, node), node)
     for decorator in node.decorator_list:
         match decorator:
             case ast.Call(ast.Attribute(owner, method), args) if method in libraries.SUBSCRIBE_METHODS:
                 m.call_method(
                     m.evaluate(owner), method, Arguments([*map(m.evaluate, args), function]), decorator
                 )
+
+
+def _decorated(m: Machine, function: Value, node: ast.FunctionDef | ast.AsyncFunctionDef) -> Value:
+    """A decorator of this file is run if it may keep something: the function, or what that gives."""
+    own = m.frame.scope.module.top.children if node.decorator_list and not m.frame.scope.is_class else ()
+    for decorator in node.decorator_list[::-1]:
+        name = dotted(getattr(decorator, "func", decorator))
+        if any(each.name == name and any(map(adds_to_outside, each.descendants())) for each in own):
+            result = m.call(m.evaluate(decorator), Arguments([function]), decorator)
+            function = result if isinstance(result, Function) else function
+    return function
 
 
 def _class(m: Machine, node: ast.ClassDef) -> None:

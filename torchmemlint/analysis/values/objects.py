@@ -172,6 +172,15 @@ class Network(Instance):
         return name if self.path.startswith("torch.nn.") and name != "Module" else ""
 
 
+@dataclass
+class ForwardHook:
+    layer: Value
+    function: Value
+    # False for one that runs before the layer.
+    takes_output: bool
+    ran_at: int = ALWAYS
+
+
 class Optimizer(Object):
     def __init__(self, site: Site, path: str, arguments: Arguments) -> None:
         super().__init__(site, tuple(arguments.values()))

@@ -32,10 +32,12 @@ from __future__ import annotations
 
 import libcst as cst
 
+from torchmemlint.analysis.flow.answers import unless
 from torchmemlint.analysis.flow.holders import arguments_of
 from torchmemlint.analysis.flow.lineage import members
 from torchmemlint.analysis.flow.modules import is_module
 from torchmemlint.analysis.values.base import Role, Value
+from torchmemlint.analysis.values.entries import SHORT_WINDOW
 from torchmemlint.analysis.values.objects import Instance
 from torchmemlint.knowledge.python import CACHES
 from torchmemlint.project.modules import Scope
@@ -62,13 +64,21 @@ class CacheKeepsModel(Rule):
             match decorator:
                 case cst.Call(args=[cst.Arg(value=cst.Integer(value="0")), *_]):
                     pass
+                case cst.Call(args=[cst.Arg(value=cst.Integer() as size), *_]) if (
+                    last_name(decorator) in CACHES
+                ):
+                    self.check(decorator, is_short=size.evaluated_value <= SHORT_WINDOW)
                 case _ if last_name(decorator) in CACHES:
-                    self.check(decorator)
+                    self.check(decorator, is_short=False)
 
-    def check(self, cache: cst.BaseExpression) -> None:
+    def check(self, cache: cst.BaseExpression, is_short: bool) -> None:
         for parameter, key in arguments_of(self.flow.frame).items():
             if held := _held_by(key):
-                self.report(cache, f"this cache is keyed on `{parameter}`, and keeps {held} alive")
+                self.report(
+                    cache,
+                    f"this cache is keyed on `{parameter}`, and keeps {held} alive",
+                    when=unless(is_short and key.is_tensor, "it holds only the last few"),
+                )
                 return
 
 

@@ -36,6 +36,7 @@ _COSTS: dict[Fate, tuple[Level, str]] = {
         "error",
         "every step's activations are retained, and each backward() is slower than the last",
     ),
+    Fate.SPENT: ("warning", "the graphs of earlier steps stay, and a backward() that reaches one raises"),
     Fate.UNSEEN: ("warning", "the graph gets longer with every call made with gradients on"),
 }
 # Causes that one rule's finding explains for another. They may come with the loop where it happens.

@@ -69,6 +69,8 @@ from torchmemlint.rules.rule import Report
 
 _CHAINS = "chains each step's autograd graph to the next"
 _FROM_VALUES = LEGACY_TYPES | {"tensor"}
+# A moving average or an extreme is made with these. Unlike a plain sum, it is no term for a loss.
+_RUNNING = {"mul", "lerp", "truediv", "max", "min", "maximum", "minimum", "fmax", "fmin"}
 # Random numbers stand for a stream of data.
 _DRAWN = {"rand", "randn", "randint"}
 # A text that is sampled is shorter than this. At a batch of one, its graph takes about 10 MB.
@@ -147,10 +149,10 @@ class UndetachedState(KeepingRule):
         if graph.fate is not Fate.UNSEEN or module is None or module.cls is None:
             return piles_up(flow, keep, graph)
         name, chain = keep.attribute_of(module), keep.chain
-        is_average = any(name_of(each) in ("mul", "lerp", "truediv") for each in chain)
+        is_running = any(name_of(each) in _RUNNING for each in chain)
         is_buffer = name in module.cells and module.cells[name].is_buffer
         is_handed_out = chain.is_joined and keep.holder in flow.reach.returned
-        if is_handed_out or not (is_average or is_buffer or chain.is_recurrent):
+        if is_handed_out or not (is_running or is_buffer or chain.is_recurrent):
             return maybe(f"the module's user may take `{name}` and reset it")
         tests = (guard.test for guard in keep.site.conditions(keep.loop) if guard.test)
         if any(_reads_number_from(keep, each) for each in tests):
