@@ -99,7 +99,7 @@ def test_walks_over_syntax_are_counted():
     )
     with mock.patch("ast.iter_child_nodes", wraps=ast.iter_child_nodes) as visits:
         outcome, work = checked(text)
-    assert len(outcome.findings) > 1 and visits.call_count < work
+    assert len(outcome.findings[0].trail) > 10 and visits.call_count < work
 
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs signals for a thread")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from torchmemlint.analysis.loop_signs import adds_to_outside, may_have_steps, may_take_batches
 from torchmemlint.knowledge import torch_layers as layers
+from torchmemlint.knowledge.conventions import RIVAL_PACKAGES
 from torchmemlint.knowledge.libraries import HOOK_NAMES, TORCH_PACKAGES
 from torchmemlint.knowledge.library import words
 from torchmemlint.project.index import Project
@@ -21,6 +22,8 @@ _KEEPING = words("append extend update put add register_buffer setattr empty_cac
 
 
 def reaches_torch(project: Project, module: Module) -> bool:
+    if _is_of_a_rival(module):
+        return False
     if _shows_torch(module):
         return True
     if not any(map(may_have_steps, module.scopes)):
@@ -29,6 +32,12 @@ def reaches_torch(project: Project, module: Module) -> bool:
         return True
     # A loop over batches needs no import, if it is handed all that it works with.
     return any(map(may_take_batches, module.scopes)) and any(map(_shows_torch, project.importers(module)))
+
+
+def _is_of_a_rival(module: Module) -> bool:
+    """Other frameworks have `backward` and `eval` too."""
+    has_torch = bool(module.packages & TORCH_PACKAGES) or "torch" in module.text
+    return bool(module.packages & RIVAL_PACKAGES) and not has_torch
 
 
 def _shows_torch(module: Module) -> bool:

@@ -45,6 +45,9 @@ class Report(Claim):
     follows_from: list[Hashable] = field(default_factory=list)
     # What the trail of that finding says about this place.
     aside: str = ""
+    # The cause ends only if this place is changed too, so its fix joins that of the finding.
+    is_part_of_the_fix: bool = False
+    others_to_fix: list[Report] = field(default_factory=list)
     # A condition that can be tested only when all the file's runs are over.
     provided: Callable[[], bool] = lambda: True
     # What only a name showed.

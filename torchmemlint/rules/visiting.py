@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 import libcst as cst
@@ -11,7 +12,7 @@ import libcst as cst
 from torchmemlint.analysis.flow.answers import Claim, Mark, Truth, unless
 from torchmemlint.analysis.flow.questions import Flow, Kind, anchor, is_in_statement
 from torchmemlint.analysis.values.base import Context, Frame, Site
-from torchmemlint.findings import IN_A_TEST, Finding, Subject, TrailStep
+from torchmemlint.findings import IN_A_TEST, Finding, Fix, Subject, TrailStep
 from torchmemlint.project.index import Project
 from torchmemlint.project.modules import Module, Scope
 from torchmemlint.project.trees import Located
@@ -115,11 +116,23 @@ def _one_for_each_cause(reports: list[Report], module: Module) -> list[Report]:
             heard.update(dict.fromkeys(report.causes, report))
         elif report.aside and report.node not in (first.node, *(each.node for each in first.trail)):
             first.trail.append(Mark(module, report.node, report.aside))
+            if report.is_part_of_the_fix and first.is_part_of_the_fix and report.answer == first.answer:
+                first.others_to_fix.append(report)
     return chosen
 
 
 def _rank(report: Report) -> tuple[int, int, bool]:
     return -report.answer.truth, -report.rule.precedence, bool(report.follows_from)
+
+
+def _fix(report: Report, editor: Editor) -> Fix | None:
+    """A safe fix leaves out the places that it cannot change safely. They are reported once it is made."""
+    fix = report.fix(editor) if report.fix else None
+    for other in report.others_to_fix:
+        more = other.fix(editor) if fix and other.fix else None
+        if fix and more and more.title == fix.title and (more.safe or not fix.safe):
+            fix = replace(fix, edits=tuple(dict.fromkeys((*fix.edits, *more.edits))))
+    return fix
 
 
 def _finding(report: Report, doubt: str, editor: Editor) -> Finding:
@@ -135,14 +148,14 @@ def _finding(report: Report, doubt: str, editor: Editor) -> Finding:
         report.rule.name,
         "warning" if doubt and report.level == "error" else report.level,
         f"{report.message} (suspect: {doubt})" if doubt else report.message,
-        report.help,
+        f"{report.help}; the other marked lines need the same" if report.others_to_fix else report.help,
         report.cost,
         tuple(
             TrailStep(each.module.path, each.module.span(each.node), each.label)
             for each in report.trail
             if isinstance(each.node, Located)
         ),
-        report.fix(editor) if report.fix else None,
+        _fix(report, editor),
         _subject(report, module),
         doubt or None,
     )

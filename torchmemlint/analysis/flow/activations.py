@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from math import prod
 
-from torchmemlint.analysis.flow.lineage import ingredients, name_of, new_tensors_in
+from torchmemlint.analysis.flow.lineage import earlier_forms, ingredients, name_of, new_tensors_in
 from torchmemlint.analysis.flow.sizes import parts_of, shape_of
 from torchmemlint.analysis.flow.steps import streams_in
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
@@ -30,6 +31,15 @@ def is_small_graph(sources: list[Value]) -> bool:
     loader = _loader_of(outputs[0])
     size = _outputs_for_one_item(outputs, _pixels(loader)) * _batch_size(outputs[0], loader)
     return 0 < size < _SMALL_GRAPH
+
+
+def layers_behind(sources: list[Value]) -> int:
+    """How many layers with weights give those outputs. 0 if that is not known."""
+    outputs = sorted((each for each in sources if isinstance(each, Result)), key=lambda each: each.born)
+    stages = [(stage, repeats) for stage, repeats in _stages(outputs)] if outputs else []
+    if not all(isinstance(stage, Network) and stage.layer and repeats for stage, repeats in stages):
+        return 0
+    return sum(repeats for stage, repeats in stages if getattr(stage, "layer", "") in layers.WEIGHTED)
 
 
 def _outputs_for_one_item(outputs: list[Result], pixels: int) -> int:
@@ -117,3 +127,13 @@ def has_batch_of_one(state: Value) -> bool:
     """A recurrent state began as `zeros(layers, 1, width)` or `zeros(1, width)`."""
     shapes = map(shape_of, new_tensors_in([state]))
     return {shape[-2] for shape in shapes if shape and len(shape) in (2, 3)} == {1}
+
+
+def is_one_row(batch: Value) -> bool:
+    """It is cut from a batch as `rows[i : i + 1]` is."""
+    for form in earlier_forms(batch):
+        index = getattr(form.site.node, "slice", None) if form.index else None
+        match index.elts[0] if isinstance(index, ast.Tuple) and index.elts else index:
+            case ast.Slice(ast.Name(first), ast.BinOp(ast.Name(last), ast.Add(), ast.Constant(1))):
+                return first == last
+    return False

@@ -168,6 +168,11 @@ class Leaks:
         is_dropped = any(keep.resets()) or any(each.holder is keep.holder for each in trace.drops)
         return not is_dropped and not any(each in self._reach.last_escape for each in keep.owners)
 
+    def is_beside_what_is_needed(self, keep: Keep) -> bool:
+        """A backward pass after the loop takes its graphs from another holder."""
+        sources = self._behind(keep).sources
+        return bool(sources) and all(self._is_used_after_loop(keep, each) for each in sources)
+
     def _is_used_after_loop(self, keep: Keep, source: Value) -> bool:
         backward = self._reach.first_backward.get(source)
         return backward is not None and backward.site.time > keep.loop.end
@@ -364,6 +369,7 @@ class Needs:
         keeping = [each.site for each in trace.additions if each.holder in reached]
         chained = {keep.site for keep in leaks.keeps if leaks.graph(keep) and not keep.addition}
         keeping += [each.site for each in trace.stores if each.value in reached and each.site not in chained]
+        keeping += [keep.site for keep in leaks.keeps if leaks.is_beside_what_is_needed(keep)]
         making = [each.site for each in trace.calls if each.result in reached]
         leaking = {graph.blamed.statement for graph in map(leaks.graph, leaks.keeps) if graph}
         for keep in (each for each in leaks.keeps if each.holder in reached):

@@ -152,27 +152,25 @@ def _keeps_or_cuts(forward: Scope) -> bool:
     return bool(uses.stored_attributes or cuts) or adds_to_outside(forward)
 
 
-def layers_in(network: Network) -> list[Value]:
+def layers_in(network: Value) -> list[Value]:
     """Those of a `Sequential`, if each was given to it by itself."""
-    given = network.arguments
-    is_plain = (
-        network.layer == "Sequential" and not given.starred and len(given.positional) == len(network.parents)
-    )
-    return (
-        given.positional if is_plain and all(isinstance(each, Network) for each in given.positional) else []
-    )
+    if not isinstance(network, Network) or network.layer != "Sequential":
+        return []
+    given = network.arguments.positional
+    is_complete = not network.arguments.starred and len(given) == len(network.parents)
+    return given if is_complete and all(isinstance(each, Network) for each in given) else []
 
 
 def _stages(m: Machine, network: Network, node: ast.AST) -> list[Value]:
     """A `Sequential` runs a layer at a time only if one of them has a hook, or keeps or cuts something."""
     stages = layers_in(network)
-    hooked = [each.layer for each in m.hooks.get([*network.homes()][-1], ())] if m.hooks else []
-    for stage in stages:
-        assert isinstance(stage, Network)
-        forward = stage.cls and objects.find(m, stage.cls, "forward", node)
-        if stage in hooked or _stages(m, stage, node):
-            return stages
-        if isinstance(forward, Function) and _keeps_or_cuts(forward.scope):
+    if not stages or m.is_exhausted:
+        return []
+    hooked = [each.layer for each in m.hooks.get([*network.homes()][-1], ())]
+    for part in reachable(stages, layers_in):
+        assert isinstance(part, Network)
+        forward = part.cls and objects.find(m, part.cls, "forward", node)
+        if part in hooked or (isinstance(forward, Function) and _keeps_or_cuts(forward.scope)):
             return stages
     return []
 

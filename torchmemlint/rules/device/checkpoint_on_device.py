@@ -105,7 +105,7 @@ class CheckpointOnDevice(Rule):
         trail = [mark(copy.site, "it is copied into the model here", location.subject.assumption)]
         fix = partial(_load_on_host, load=node, location=self.argument_for(node, location))
         if loop := self._loop_it_outlasts(load.site, variables, {load.result, *weights}, copy.receiver):
-            self.report(
+            report = self.report(
                 node,
                 "this checkpoint stays on the device through the loop that follows",
                 cost="the weights are on the device twice for the whole run",
@@ -113,6 +113,8 @@ class CheckpointOnDevice(Rule):
                 trail=[*trail, repetition(loop)._replace(label="and it is still bound while this runs")],
                 fix=fix,
             )
+            report.causes.append((self.code, self.flow.scope))
+            report.aside, report.is_part_of_the_fix = "so does this one", True
         elif copies == into_models and copy.result.place == "device" and self._is_only_copied(parts, weights):
             later = (
                 value for cell in variables for site, value in cell.history if site.time > load.site.time

@@ -84,7 +84,7 @@ class EmptyCacheInLoop(Rule):
                 continue
             has_phases = any(each.frame is step.frame for each in flow.steps.inside(step))
             is_between_phases = has_phases and len(during(flow.trace.named(_EMPTY_CACHE), step)) > 1
-            self.report(
+            report = self.report(
                 node,
                 "`empty_cache()` is called at every step",
                 when=flow.steps.is_long(step)
@@ -95,6 +95,9 @@ class EmptyCacheInLoop(Rule):
                 if flow.is_at(node, site) and self.is_statement(node)
                 else None,
             )
+            # Several in one function are one habit.
+            report.causes.append((self.code, flow.scope))
+            report.aside = "and here too"
 
     def _is_in_every_step(self, site: Site, step: Loop) -> bool:
         is_a_step = step.over is not Over.CALLS or step.hook or during(self.flow.trace.named("step"), step)

@@ -3,7 +3,8 @@
 They carry no graph, but they take device memory in proportion to the data set. Moving each batch's output
 as it is made needs none. Scalars and class indices are small, and are left alone.
 
-It is a suspect if the model ends in a linear layer under 256 wide, or if the outputs are only saved.
+It is a suspect if the model ends in a linear layer under 256 wide, if the outputs are class scores (from
+`softmax`, `sigmoid` or `.logits`) of anything but a language model, or if they are only saved.
 
 ## Bad
 
@@ -47,10 +48,10 @@ import libcst as cst
 from torchmemlint.analysis.flow.answers import mark, unless
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.lineage import SAME_DATA, effect_of, ingredients, name_of
-from torchmemlint.analysis.flow.sizes import has_narrow_output
+from torchmemlint.analysis.flow.sizes import has_narrow_output, is_language_model
 from torchmemlint.analysis.flow.steps import Step, repetition
 from torchmemlint.analysis.values.base import Loop, Over, Value
-from torchmemlint.analysis.values.data import Alias, Carried, Choice, Item, Member, Plain
+from torchmemlint.analysis.values.data import Alias, Carried, Choice, Item, Member, Plain, Tensor
 from torchmemlint.analysis.values.objects import Container, Stream
 from torchmemlint.findings import Fix
 from torchmemlint.knowledge.torch_operations import Effect
@@ -59,6 +60,7 @@ from torchmemlint.rules.device.collecting import CollectingRule, Piece
 from torchmemlint.rules.edits import Editor, Node
 from torchmemlint.rules.rule import Report
 
+_SCORING = {"softmax", "log_softmax", "sigmoid", "Softmax", "LogSoftmax", "Sigmoid"}
 _REGROUPING = (Effect.JOINS, Effect.VIEWS, *SAME_DATA)
 
 
@@ -84,10 +86,11 @@ class OutputsOnDevice(CollectingRule):
         if use is None or (not is_saved and flow.steps.kind(step) < Step.BATCHES):
             return None
         end = "save them" if is_saved else "move them to the host"
+        is_narrow = all(map(has_narrow_output, models)) or self._are_class_scores(piece.keep, models)
         report = self.report(
             node,
             f"{self.quoted(piece.holder)} piles up outputs on the device, only to {end}",
-            when=unless(is_saved or all(map(has_narrow_output, models)), "the outputs may be small"),
+            when=unless(is_saved or is_narrow, "the outputs may be small"),
             step=step,
             holder=piece.holder,
             trail=[
@@ -101,10 +104,23 @@ class OutputsOnDevice(CollectingRule):
         report.causes = [(self.code, step.node, self.text(piece.holder))]
         return report
 
+    def _are_class_scores(self, keep: Keep, models: list[Value]) -> bool:
+        """Some are logits or probabilities, and not those of a whole vocabulary."""
+        added = (each.value for each in self.flow.leaks.keeps if each.holder is keep.holder)
+        parts = (each for value in added for each in reachable([value], _after_the_model))
+        are_scores = any(
+            name_of(each) in _SCORING or getattr(each, "key", None) == "logits" for each in parts
+        )
+        return are_scores and not any(map(is_language_model, models))
+
     def _is_part_of_a_step(self, loop: Loop) -> bool:
         """It takes no batches of its own, and each round of a loop that does starts it afresh."""
         outer = loop.outer and self.flow.steps.kind(loop.outer) >= Step.BATCHES
         return bool(outer) and loop.over not in (Over.LOADER, Over.CHUNKS)
+
+
+def _after_the_model(value: Value) -> tuple[Value, ...]:
+    return value.parents if isinstance(value, Tensor | Alias | Choice | Member) else ()
 
 
 def _move(editor: Editor, output: Node) -> Fix | None:

@@ -61,11 +61,12 @@ as it may need gradients. It is safe when all of these hold:
 
 from __future__ import annotations
 
+import ast
 from itertools import islice
 
 import libcst as cst
 
-from torchmemlint.analysis.flow.activations import has_batch_of_one, is_small_graph
+from torchmemlint.analysis.flow.activations import has_batch_of_one, is_one_row, is_small_graph
 from torchmemlint.analysis.flow.answers import UNKNOWN, YES, Answer, Mark, maybe, unless, with_assumption
 from torchmemlint.analysis.flow.graphs import is_trainable
 from torchmemlint.analysis.flow.keeps import Keep
@@ -86,7 +87,7 @@ from torchmemlint.project import trees
 from torchmemlint.project.modules import Scope
 from torchmemlint.project.work import reachable
 from torchmemlint.rules.edits import Editor, Node
-from torchmemlint.rules.graphs.keeping import GRADIENTS_ON, SMALL_GRAPH, graded, piles_up
+from torchmemlint.rules.graphs.keeping import GRADIENTS_ON, SMALL_GRAPH, graded, gradients_on, piles_up
 from torchmemlint.rules.rule import Report, Rule
 from torchmemlint.rules.safety.proof import Proof
 from torchmemlint.settings import AnalysisOptions
@@ -161,7 +162,10 @@ class InferenceWithGrad(Rule):
             frame = site.frame
             if frame.caller is None or frame is self.flow.run.frame or (step and frame.start <= step.start):
                 break
-            is_shared = isinstance(frame.receiver, Network) or returned_by(frame).keys() & sources
+            only_forwards = isinstance(site.statement, ast.Return) and site.statement.value is site.node
+            is_shared = (
+                isinstance(frame.receiver, Network) or only_forwards or returned_by(frame).keys() & sources
+            )
             if self.flow.is_own(site) and not is_shared:
                 break
         return self.flow.is_at(node, site)
@@ -185,6 +189,7 @@ class InferenceWithGrad(Rule):
         report.aside = "a needless graph is recorded here too"
         # One `no_grad` ends all the graphs of a loop, or of a function that has none.
         report.causes.append((GRADIENTS_ON, (step.node if step else flow.scope.node)))
+        report.causes += gradients_on(flow, call.site, within=flow.frame)
 
     def _differentiates_inside(self, node: cst.Call, call: Call) -> bool:
         """It would raise with gradients off."""
@@ -217,13 +222,31 @@ class InferenceWithGrad(Rule):
                 not is_served, "it runs only once, so it matters only if the model or its input is large"
             )
         rows = {shape[:1] for shape in input_shapes(call)}
-        has_one_row = rows == {(1,)} or any(map(has_batch_of_one, call.arguments.positional[1:]))
+        has_one_row = (
+            rows == {(1,)}
+            or any(map(is_one_row, call.arguments.positional[:1]))
+            or any(map(has_batch_of_one, call.arguments.positional[1:]))
+        )
         is_one = not is_large and steps.kind(step) < Step.BATCHES and has_one_row
         return (
             (YES if steps.is_around_batches(step) else steps.is_long(step))
             & unless(is_one, "each round gives the model a single item")
             & unless(is_small_graph(sources), SMALL_GRAPH)
+            & unless(self._repeats_training(call, step), "training takes as much memory for the same input")
         )
+
+    def _repeats_training(self, call: Call, step: Loop) -> bool:
+        """A backward pass has just freed the graph of the very same call."""
+        given = [each.subject for each in call.arguments.values()]
+        for earlier in self.flow.steps.calls_in(step.start, call.site.time - 1):
+            is_same = (
+                earlier.callee is call.callee
+                and [each.subject for each in earlier.arguments.values()] == given
+            )
+            backward = is_same and self.flow.reach.first_backward.get(earlier.result or call.callee)
+            if backward and backward.site.time < call.site.time:
+                return True
+        return False
 
     def check_helper(self, node: cst.Call, keep: Keep, graph: Graph) -> None:
         """Another caller backpropagates what it keeps. The innermost call that does not is at fault."""

@@ -15,7 +15,7 @@ from torchmemlint.analysis.flow.lineage import effect_of, is_one_of
 from torchmemlint.analysis.flow.mentions import mentions_in
 from torchmemlint.analysis.flow.questions import Flow, anchor
 from torchmemlint.analysis.flow.steps import Step, during, repetition
-from torchmemlint.analysis.values.base import Loop, Over, Site, Value
+from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Member, Root, leaves
 from torchmemlint.analysis.values.objects import Container
 from torchmemlint.findings import Edit, Fix, Level
@@ -23,6 +23,7 @@ from torchmemlint.knowledge.libraries import accelerate
 from torchmemlint.knowledge.torch_operations import Effect
 from torchmemlint.project.trees import last_name
 from torchmemlint.rules.edits import Editor, bracketed, method_call, render
+from torchmemlint.rules.graphs.amounts import are_few_nodes, reads_one_text
 from torchmemlint.rules.patterns import arguments, dotted, elements, listed, receiver, store_in
 from torchmemlint.rules.rule import Report, Rule
 from torchmemlint.rules.safety.proof import Proof
@@ -56,13 +57,39 @@ def piles_up(flow: Flow, keep: Keep, graph: Graph) -> Answer:
     if graph.fate is Fate.FREED or keep.is_seed:
         if all(_is_last_of_a_pass(each, keep.loop) for each in graph.sources):
             return NO
-        return unless(_lasts_one_update(flow, keep), "it is started afresh at each optimizer step")
+        return (
+            flow.steps.is_long(keep.loop)
+            & unless(_lasts_one_update(flow, keep), "it is started afresh at each optimizer step")
+            & unless(are_few_nodes(flow, keep, graph), "the loop is too short for its nodes to come to much")
+            & unless(
+                all(map(flow.steps.chooses_layers, flow.leaks.loops[keep.site])),
+                "it gets one graph for each module",
+            )
+        )
     is_brief = flow.steps.is_short_rollout(keep.loop)
     return (
         ~flow.leaks.is_needed(keep, graph)
         & flow.steps.is_long(keep.loop)
         & unless(is_brief, f"it is dropped after {keep.loop.count} rounds")
+        & unless(
+            graph.fate is Fate.KEPT and reads_one_text(flow, keep),
+            "each round gives the model a single token",
+        )
     )
+
+
+def gradients_on(flow: Flow, site: Site, within: Frame) -> list[Hashable]:
+    """That function, and each of its loops around the site, if one `no_grad` there would do."""
+    updates = [each.site.time for each in flow.trace.backwards]
+    updates += [each.site.time for each in flow.trace.named("step")]
+    blocks = [(each.node, each.start, each.end) for each in site.loops() if each.frame is within]
+    if within.scope.parent:
+        blocks.append((within.scope.node, within.start, within.end))
+    return [
+        (GRADIENTS_ON, node)
+        for node, start, end in blocks
+        if not any(start <= time <= end for time in updates)
+    ]
 
 
 def graded(flow: Flow, keep: Keep, graph: Graph) -> tuple[Level, str]:
@@ -154,10 +181,8 @@ class KeepingRule(Rule):
         report.explains = [(each.site.node, loop.node) for each in graph.sources for loop in outer]
         if all(flow.steps.of(each.site) is not keep.loop for each in graph.sources):
             report.follows_from = [(each.site.node, keep.loop.node) for each in graph.sources]
-        if graph.fate is Fate.KEPT and flow.steps.kind(keep.loop) < Step.BATCHES:
-            # In a search or a sampler, all that is kept hangs on one graph.
-            report.causes.append((SHARED_GRAPH, keep.loop.node))
-            report.aside = "the same graph is kept here"
+        report.causes += self._shared_causes(keep, graph, holder)
+        report.aside, report.is_part_of_the_fix = "a graph is kept here too", True
         if keep.is_seed:
             report.follows_from.append(_total(keep))
             report.aside = "its first value has a graph too"
@@ -170,7 +195,22 @@ class KeepingRule(Rule):
             report.explains += [
                 (GRADIENTS_ON, each.node) for each in loops if each and not flow.steps.trains(each)
             ]
+            report.explains += gradients_on(flow, keep.site, within=keep.loop.frame)
         return report
+
+    def _shared_causes(self, keep: Keep, graph: Graph, holder: cst.CSTNode | None) -> Iterator[Hashable]:
+        """Nothing is freed until every line that keeps a graph, or that feeds a holder, is changed."""
+        flow, loop = self.flow, keep.loop
+        if graph.fate in (Fate.KEPT, Fate.FREED):
+            for source in graph.sources:
+                calls = (each.node for each in source.site.stack() if each.time > loop.start)
+                yield graph.fate, loop.node, *calls
+        if holder and dotted(holder) not in ("", "self"):
+            yield graph.fate, flow.leaks.loops[keep.site][-1].node, flow.scope, dotted(holder)
+        # In a search, a sampler or a recurrent module, all that is kept hangs on one graph.
+        is_one_sequence = graph.fate is Fate.KEPT and flow.steps.kind(loop) < Step.BATCHES
+        if is_one_sequence or graph.fate is Fate.UNSEEN:
+            yield SHARED_GRAPH, loop.node
 
     def _way_into(self, node: cst.CSTNode, keep: Keep, graph: Graph) -> list[Mark]:
         if not graph.sources:

@@ -48,33 +48,25 @@ from __future__ import annotations
 
 import libcst as cst
 
-from torchmemlint.analysis.flow.activations import has_batch_of_one
 from torchmemlint.analysis.flow.answers import YES, Answer, maybe, unless
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.leaks import Fate, Graph
-from torchmemlint.analysis.flow.lineage import first_value, ingredients, name_of, new_tensors_in
+from torchmemlint.analysis.flow.lineage import first_value, ingredients, name_of
 from torchmemlint.analysis.flow.reach import returned_by
-from torchmemlint.analysis.flow.sizes import shape_of
 from torchmemlint.analysis.flow.steps import body_of
-from torchmemlint.analysis.values.base import Loop, Over, Value
+from torchmemlint.analysis.values.base import Value
 from torchmemlint.analysis.values.data import Call, Input, Member, Result, leaves
 from torchmemlint.analysis.values.objects import Ancestry, Container, Network
 from torchmemlint.findings import Fix
 from torchmemlint.knowledge import torch_layers as layers
-from torchmemlint.knowledge.torch_operations import LEGACY_TYPES
 from torchmemlint.rules.edits import Editor
 from torchmemlint.rules.graphs.keeping import SHARED_GRAPH, KeepingRule, piles_up
 from torchmemlint.rules.patterns import dotted, store_in, targets
 from torchmemlint.rules.rule import Report
 
 _CHAINS = "chains each step's autograd graph to the next"
-_FROM_VALUES = LEGACY_TYPES | {"tensor"}
 # A moving average or an extreme is made with these. Unlike a plain sum, it is no term for a loss.
 _RUNNING = {"mul", "lerp", "truediv", "max", "min", "maximum", "minimum", "fmax", "fmin"}
-# Random numbers stand for a stream of data.
-_DRAWN = {"rand", "randn", "randint"}
-# A text that is sampled is shorter than this. At a batch of one, its graph takes about 10 MB.
-_LONGEST_TEXT = 1000
 
 
 class UndetachedState(KeepingRule):
@@ -100,14 +92,12 @@ class UndetachedState(KeepingRule):
         """One statement may carry several states on, as in `h, c = cell(x, (h, c))`."""
         holder = self._target(node, keep)
         state = self._named(holder, keep)
-        is_text = self._is_over_tokens(keep.loop) and _takes_one_token(keep, graph)
-        is_tiny = is_text and graph.fate is Fate.KEPT
         report = self.report_graph(
             node,
             keep,
             graph,
             f"{state} {_CHAINS}",
-            when=self._chains(keep, graph) & unless(is_tiny, "each round gives the model a single token"),
+            when=self._chains(keep, graph),
             help=f"detach {state} where each step begins",
             holder=holder,
             fix=lambda editor: self._cut(editor, node, states),
@@ -116,7 +106,7 @@ class UndetachedState(KeepingRule):
         _explain_retention(report, graph)
 
     def check_statistic(self, node: cst.CSTNode, keep: Keep, graph: Graph) -> None:
-        holder, given = store_in(node)
+        holder, given = self._target(node, keep), store_in(node).values
         terms, name = self.terms(given, keep, graph), self._named(holder, keep)
         advice = f"{self.how_to_detach(terms)}, or update it under `torch.no_grad()`"
         # What goes into a neuron's voltage gets its gradient through that.
@@ -165,12 +155,6 @@ class UndetachedState(KeepingRule):
         is_reset = keep.addition is None and any(flow.project.is_reset(name, each, ran) for each in classes)
         return unless(is_reset, f"`{name}` is also assigned elsewhere, perhaps at every step")
 
-    def _is_over_tokens(self, loop: Loop) -> bool:
-        """It has so many rounds, and takes neither batches nor observations."""
-        is_counted = loop.source is not None and loop.over not in (Over.LOADER, Over.CHUNKS)
-        is_short = is_counted and (loop.count or 0) < _LONGEST_TEXT
-        return is_short and not self.flow.steps.steps_environment(loop)
-
     def _cut(self, editor: Editor, node: cst.CSTNode, states: list[Keep]) -> Fix | None:
         loop, frame = states[0].loop, self.flow.frame
         named = {name: keep for keep in states if (name := dotted(self._target(node, keep)))}
@@ -184,17 +168,6 @@ class UndetachedState(KeepingRule):
             return None
         code = "\n".join(_detaching(name, keep, editor.indent_unit) for name, keep in named.items())
         return editor.fix("detach the state where the step begins", editor.insert_first(step, code))
-
-
-def _takes_one_token(keep: Keep, graph: Graph) -> bool:
-    """It is given one number, or the positions of one sequence for a state with a batch of one."""
-    inputs = (each for source in graph.sources for each in source.parents if each not in keep.chain)
-    origins = set(map(name_of, new_tensors_in(inputs)))
-    is_by_position = getattr(keep.loop.source, "kind", "") == "range" and not origins & _DRAWN
-    if (is_by_position or origins & _FROM_VALUES) and has_batch_of_one(keep.carried):
-        return True
-    made = (each for source in graph.sources for each in ingredients(source, keep.loop.start))
-    return any(name_of(each) == "tensor" and shape_of(each) == (1,) for each in made)
 
 
 def _is_a_statistic(keep: Keep) -> bool:

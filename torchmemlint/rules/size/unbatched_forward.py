@@ -71,6 +71,7 @@ class UnbatchedForward(Rule):
         for call in filter(self.flow.modules.runs, self.flow.events(node, Call)):
             for tensor in call.arguments.values():
                 loaders = self._loaders_of(_original(tensor))
+                loaders = [each for each in loaders if not self._serves_another_model(each, call)]
                 if loaders and all(_batches(each, tensor) for each in loaders):
                     self.check(node, call, loaders[-1])
 
@@ -87,6 +88,11 @@ class UnbatchedForward(Rule):
             rests_on=filter(None, [call.result]),
             ask_callers=True,
         )
+
+    def _serves_another_model(self, loader: Operation, call: Call) -> bool:
+        """It is built in a method of an object that this call has nothing to do with."""
+        owner = loader.site.frame.receiver
+        return owner is not None and owner not in (call.site.frame.receiver, *call.callee.homes())
 
     def _loaders_of(self, tensor: Value) -> list[Operation]:
         trace = self.flow.trace

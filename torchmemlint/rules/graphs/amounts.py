@@ -1,0 +1,71 @@
+"""When the graphs that a loop keeps are known to come to little."""
+
+from __future__ import annotations
+
+from math import prod
+
+from torchmemlint.analysis.flow.activations import has_batch_of_one, layers_behind
+from torchmemlint.analysis.flow.keeps import Keep
+from torchmemlint.analysis.flow.leaks import Graph
+from torchmemlint.analysis.flow.lineage import SAME_DATA, effect_of, ingredients, name_of, new_tensors_in
+from torchmemlint.analysis.flow.questions import Flow
+from torchmemlint.analysis.flow.sizes import shape_of
+from torchmemlint.analysis.values.base import Loop, Over, Value
+from torchmemlint.knowledge.torch_operations import LEGACY_TYPES, Effect
+
+_FROM_VALUES = LEGACY_TYPES | {"tensor"}
+# Random numbers stand for a stream of data.
+_DRAWN = {"rand", "randn", "randint"}
+# A text that is sampled is shorter than this. At a batch of one, its graph takes about 10 MB.
+_LONGEST_TEXT = 1000
+
+# A freed graph keeps about 2.5 kB of nodes for each layer, so this many come to 10 MB.
+_FEW_LAYERS_KEPT = 4000
+# What is assumed of a model whose layers are not known.
+_DEEP = 100
+
+
+def are_few_nodes(flow: Flow, keep: Keep, graph: Graph) -> bool:
+    """Its loops have a known number of rounds, and the model gets the same data in each."""
+    loops = flow.leaks.loops[keep.site]
+    if not all(each.count and each.over is Over.UNKNOWN for each in loops):
+        return False
+    first = next(iter(flow.steps.models_run_in(keep.loop)), None)
+    given = first.arguments.values() if first else []
+    if not given or not all(_is_older(each, loops[-1]) for each in given):
+        return False
+    periods = (guard.test.period for guard in keep.site.conditions(keep.loop) if guard.test and guard.truth)
+    kept = prod(each.count or 0 for each in loops) // prod(filter(None, periods))
+    return kept * (layers_behind(graph.sources) or _DEEP) <= _FEW_LAYERS_KEPT
+
+
+def _is_older(value: Value, loop: Loop) -> bool:
+    """It is made before the loop, but for a move or a change of shape."""
+    while value.born > loop.start and effect_of(value) in (Effect.VIEWS, *SAME_DATA) and value.index is None:
+        value = value.parents[0]
+    return value.born < loop.start
+
+
+def reads_one_text(flow: Flow, keep: Keep) -> bool:
+    """The loop takes neither batches nor observations, and carries a state over a few single tokens."""
+    loop = keep.loop
+    is_counted = loop.source is not None and loop.over not in (Over.LOADER, Over.CHUNKS)
+    if not is_counted or (loop.count or 0) >= _LONGEST_TEXT or flow.steps.steps_environment(loop):
+        return False
+    states = (
+        each
+        for each in flow.leaks.keeps
+        if each.loop is loop and each.chain.is_recurrent and not each.is_entry
+    )
+    return any((graph := flow.leaks.graph(each)) and _takes_one_token(each, graph) for each in states)
+
+
+def _takes_one_token(keep: Keep, graph: Graph) -> bool:
+    """It is given one number, or the positions of one sequence for a state with a batch of one."""
+    inputs = (each for source in graph.sources for each in source.parents if each not in keep.chain)
+    origins = set(map(name_of, new_tensors_in(inputs)))
+    is_by_position = getattr(keep.loop.source, "kind", "") == "range" and not origins & _DRAWN
+    if (is_by_position or origins & _FROM_VALUES) and has_batch_of_one(keep.carried):
+        return True
+    made = (each for source in graph.sources for each in ingredients(source, keep.loop.start))
+    return any(name_of(each) == "tensor" and shape_of(each) == (1,) for each in made)
