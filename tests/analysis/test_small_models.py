@@ -61,3 +61,36 @@ def test_a_model_is_called_small_as_its_saved_tensors_show(seed):
     (finding,) = check(model + EVALUATION.format(batch=batch), suspects=True)
     saved = bytes_saved(model, batch)
     assert saved < 2 * LIMIT if finding.suspect else saved > LIMIT / 3
+
+
+TRAINING = """
+import torch
+
+x, losses = torch.ones(2, 3, 32, 32), []
+for _ in range({rounds}):
+    loss = model(x).pow(2).mean()
+    loss.backward()
+    losses.append(loss)
+"""
+# With glibc's `mallinfo2`, for linear layers and their activations.
+BYTES_OF_A_NODE = 700
+
+
+def nodes_kept(source):
+    """Those of one graph. The weights' own are shared among all graphs."""
+    names = {}
+    with torch.device("meta"):
+        exec(source + TRAINING.format(rounds=1), names)
+    nodes = [names["loss"].grad_fn]
+    for node in nodes:
+        nodes += [each for each, _ in node.next_functions if each and not hasattr(each, "variable")]
+    return len(nodes)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_freed_graphs_are_called_few_as_their_nodes_show(seed):
+    dice = random.Random(seed)
+    model, rounds = MODEL.format(layers=layers_of(dice)), dice.choice([50, 500, 5000])
+    (finding,) = check(model + TRAINING.format(rounds=rounds), suspects=True)
+    kept = rounds * nodes_kept(model) * BYTES_OF_A_NODE
+    assert kept < 2 * LIMIT if finding.suspect else kept > LIMIT / 3

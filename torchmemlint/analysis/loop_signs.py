@@ -108,10 +108,10 @@ def _goes_through_a_loader(scope: Scope) -> bool:
 
 
 def adds_to_outside(scope: Scope) -> bool:
-    """It appends to a container that is not one of its own variables."""
+    """It appends to a container that is none of its own variables, or is reached from its first argument."""
     if scope.uses.called.isdisjoint(_APPENDS):
         return False
-    own = scope.locals - {each.arg for each in scope.parameters[: scope.is_method]}
+    own = scope.locals - {each.arg for each in scope.parameters[:1]}
     functions = (call.func for call in scope.uses.calls)
     return any(last_name(each) in _APPENDS and root_name(each) not in own for each in functions)
 

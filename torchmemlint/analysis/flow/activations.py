@@ -10,8 +10,8 @@ from torchmemlint.analysis.flow.lineage import earlier_forms, ingredients, name_
 from torchmemlint.analysis.flow.sizes import parts_of, shape_of
 from torchmemlint.analysis.flow.steps import streams_in
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
-from torchmemlint.analysis.values.data import Result, Tensor, integer
-from torchmemlint.analysis.values.objects import Network, Stream
+from torchmemlint.analysis.values.data import Call, Result, Tensor, integer
+from torchmemlint.analysis.values.objects import External, Network, Stream
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.knowledge.libraries import vision
 
@@ -36,10 +36,27 @@ def is_small_graph(sources: list[Value]) -> bool:
 def layers_behind(sources: list[Value]) -> int:
     """How many layers with weights give those outputs. 0 if that is not known."""
     outputs = sorted((each for each in sources if isinstance(each, Result)), key=lambda each: each.born)
-    stages = [(stage, repeats) for stage, repeats in _stages(outputs)] if outputs else []
-    if not all(isinstance(stage, Network) and stage.layer and repeats for stage, repeats in stages):
-        return 0
-    return sum(repeats for stage, repeats in stages if getattr(stage, "layer", "") in layers.WEIGHTED)
+    total = 0
+    for stage, repeats in _stages(outputs) if outputs else ():
+        if isinstance(stage, Tensor):
+            continue
+        if not (isinstance(stage, Network) and repeats) or stage.construct or not (stage.cls or stage.layer):
+            return 0
+        if stage.layer in layers.RETURN_TUPLES | layers.FAST_PATH:
+            # It has nodes for each position or each of its own layers.
+            return 0
+        total += repeats * (stage.layer in layers.WEIGHTED)
+    return total
+
+
+def rounds_of(loop: Loop) -> int | None:
+    """At most so many. A loader's are known for the well-known data sets."""
+    for loader in streams_in(loop.source):
+        match loader:
+            case Stream(kind="loader", parents=[Result(call=Call(callee=External(path=dataset)))]):
+                batch = integer(loader.arguments.get(1, "batch_size"))
+                return vision.images_in(dataset) // batch or None if batch else None
+    return loop.count if loop.over is Over.UNKNOWN else None
 
 
 def _outputs_for_one_item(outputs: list[Result], pixels: int) -> int:

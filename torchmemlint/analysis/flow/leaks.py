@@ -165,7 +165,8 @@ class Leaks:
             return False
         if not (loop.spans(backward.site.time) and backward.fills_grad and during(trace.named("step"), loop)):
             return False
-        is_dropped = any(keep.resets()) or any(each.holder is keep.holder for each in trace.drops)
+        is_cut_short = not keep.holder.max_length and any(each.holder is keep.holder for each in trace.drops)
+        is_dropped = is_cut_short or any(keep.resets())
         return not is_dropped and not any(each in self._reach.last_escape for each in keep.owners)
 
     def is_beside_what_is_needed(self, keep: Keep) -> bool:
@@ -202,7 +203,7 @@ class Leaks:
 
     def _possible_graph(self, keep: Keep, behind: Behind) -> Graph | None:
         """There is one if something that the caller supplies is a module."""
-        output = next(filter(_may_be_an_output, behind.unsure[::-1]), None)
+        output = next((each for each in behind.unsure[::-1] if _may_be_an_output(each, keep.loop)), None)
         if output is None or keep.loop.over is Over.CALLS:
             return None
         call = output.call
@@ -321,10 +322,10 @@ def _origin(source: Value, blamed: Site, assumption: str) -> Mark:
     return mark(next(outer, source.site), "the graph is made here", assumption)
 
 
-def _may_be_an_output(result: Result) -> bool:
+def _may_be_an_output(result: Result, loop: Loop) -> bool:
     """It is computed from this round's data, by something that a caller supplies."""
-    call, loop = result.call, result.site.context.loop
-    if loop is None or not isinstance(call.callee, Input | Member):
+    call = result.call
+    if not isinstance(call.callee, Input | Member):
         return False
     if call.receiver and not isinstance(call.receiver.subject, Input | Member):
         return False

@@ -13,11 +13,13 @@ from torchmemlint.analysis.flow.graphs import Graphs
 from torchmemlint.analysis.flow.holders import Holders
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.leaks import Leaks, Needs
+from torchmemlint.analysis.flow.lineage import name_of
 from torchmemlint.analysis.flow.modules import is_given, is_module
 from torchmemlint.analysis.flow.reach import Reach, spread
 from torchmemlint.analysis.flow.sizes import Sizes
 from torchmemlint.analysis.flow.steps import Event, Step, Steps, assumed_about
 from torchmemlint.analysis.interpret.tensors import place_named_by
+from torchmemlint.analysis.loop_signs import adds_to_outside
 from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Alias, Call, Carried, Choice, Result, constant
 from torchmemlint.analysis.values.objects import Network
@@ -191,6 +193,17 @@ class Flow:
             elif self._is_open_step(call) and self.is_own(call.site):
                 yield call.site.statement
 
+        for report in self.trace.named("report") if self.run.frame else ():
+            if self.is_own(report.site) and self._may_keep_reports(report):
+                yield report.site.statement
+
+    def _may_keep_reports(self, report: Operation) -> bool:
+        """A logger that is passed in may be one of the project's own."""
+        if not (report.receiver and is_given(report.receiver)):
+            return False
+        is_told = self.is_told_of_a_graph(report.site, report.arguments.values())
+        return is_told and any(map(adds_to_outside, self.project.methods(name_of(report.result))))
+
     def _is_a_callback(self, call: Call) -> bool:
         """What the user has passed in or registered is told of a step's graph, and gives nothing back."""
         is_listed = any(isinstance(each, Alias) for each in call.callee.homes())
@@ -201,7 +214,7 @@ class Flow:
     def is_told_of_a_graph(self, call: Site, given: Iterable[Value]) -> bool:
         if call.context.depth or call.node not in call.frame.scope.uses.statements_and_tests:
             return False
-        if not any(each.over is not Over.CALLS for each in self.steps.around(call, Step.BATCHES)):
+        if not any(self.steps.around(call, Step.BATCHES)):
             return False
         return any(each in self.graphs.evidence.live for each in reachable(given, _contents))
 

@@ -149,7 +149,14 @@ def _keeps_or_cuts(forward: Scope) -> bool:
     """The outermost module shapes the result. One inside it matters only if it does that."""
     uses = forward.uses
     cuts = uses.called & {"detach", "no_grad"} or forward.decorators
-    return bool(uses.stored_attributes or cuts) or adds_to_outside(forward)
+    shared = uses.outer or (uses.updates and _uses_a_global_table(forward))
+    return bool(uses.stored_attributes or cuts or shared) or adds_to_outside(forward)
+
+
+def _uses_a_global_table(scope: Scope) -> bool:
+    bindings = scope.module.top.bindings
+    made = (getattr(each, "value", None) for name in scope.free_names for each in bindings.get(name, ()))
+    return any(isinstance(each, ast.Dict | ast.Call) for each in made)
 
 
 def layers_in(network: Value) -> list[Value]:

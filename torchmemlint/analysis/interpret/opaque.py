@@ -233,7 +233,9 @@ def _of_library(m: Machine, receiver: Value, name: str, arguments: Arguments, no
     if name in ("step", "zero_grad"):
         return step(m, receiver, name, arguments, node)
     if name in conventions.REPORTING_METHODS and (name != "log" or given):
-        return m.plain(node, *arguments.values())
+        result = m.plain(node, *arguments.values(), name=name)
+        m.note("report", node, arguments, result, receiver)
+        return result
     return None
 
 

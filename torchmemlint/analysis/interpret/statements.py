@@ -314,12 +314,13 @@ def _function(m: Machine, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
 
 def _decorated(m: Machine, function: Value, node: ast.FunctionDef | ast.AsyncFunctionDef) -> Value:
     """A decorator of this file is run if it may keep something: the function, or what that gives."""
-    own = m.frame.scope.module.top.children if node.decorator_list and not m.frame.scope.is_class else ()
-    for decorator in node.decorator_list[::-1]:
-        name = dotted(getattr(decorator, "func", decorator))
-        if any(each.name == name and any(map(adds_to_outside, each.descendants())) for each in own):
-            result = m.call(m.evaluate(decorator), Arguments([function]), decorator)
-            function = result if isinstance(result, Function) else function
+    match node.decorator_list:
+        case [decorator]:
+            name, top = dotted(getattr(decorator, "func", decorator)), m.frame.scope.module.top
+            own = (each for each in top.children if each.name == name) if name in top.bindings else ()
+            if any(adds_to_outside(scope) for each in own for scope in each.descendants()):
+                result = m.call(m.evaluate(decorator), Arguments([function]), decorator)
+                return result if isinstance(result, Function) else function
     return function
 
 

@@ -14,6 +14,7 @@ HOOK_ADDERS = "pytorch_grad_cam.*"
 RELEASING = words("release activations_and_grads")
 # The data sets of small images, by the length of a side; and the transforms that can enlarge one.
 _SIDES = {28: words("MNIST FashionMNIST EMNIST KMNIST QMNIST"), 32: words("CIFAR10 CIFAR100 SVHN")}
+_IMAGES = {"MNIST": 60_000, "FashionMNIST": 60_000, "KMNIST": 60_000, "CIFAR10": 50_000, "CIFAR100": 50_000}
 RESIZING = words("Resize RandomResizedCrop Scale resize interpolate Upsample")
 
 
@@ -22,3 +23,9 @@ def pixels_in(dataset: str) -> int:
     package, _, name = dataset.rpartition(".")
     sides = (side for side, names in _SIDES.items() if name in names)
     return next(sides, 0) ** 2 if package.startswith("torchvision.datasets") else 0
+
+
+def images_in(dataset: str) -> int:
+    """In its largest split. 0 unless that is known."""
+    package, _, name = dataset.rpartition(".")
+    return _IMAGES.get(name, 0) if package.startswith("torchvision.datasets") else 0

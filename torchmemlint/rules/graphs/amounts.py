@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from math import prod
 
-from torchmemlint.analysis.flow.activations import has_batch_of_one, layers_behind
+from torchmemlint.analysis.flow.activations import has_batch_of_one, layers_behind, rounds_of
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.leaks import Graph
 from torchmemlint.analysis.flow.lineage import SAME_DATA, effect_of, ingredients, name_of, new_tensors_in
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.sizes import shape_of
 from torchmemlint.analysis.values.base import Loop, Over, Value
+from torchmemlint.analysis.values.data import Test
 from torchmemlint.knowledge.torch_operations import LEGACY_TYPES, Effect
 
 _FROM_VALUES = LEGACY_TYPES | {"tensor"}
@@ -26,17 +27,28 @@ _DEEP = 100
 
 
 def are_few_nodes(flow: Flow, keep: Keep, graph: Graph) -> bool:
-    """Its loops have a known number of rounds, and the model gets the same data in each."""
+    """The freed graphs that it holds at one time come to under about 10 MB."""
+    kept, layers = _graphs_kept(flow, keep), layers_behind(graph.sources)
+    # The loss has about as many nodes as a layer.
+    return kept is not None and kept * ((layers or _DEEP) + 1) <= _FEW_LAYERS_KEPT
+
+
+def _graphs_kept(flow: Flow, keep: Keep) -> int | None:
+    """None if the source sets no bound. A counted loop that draws new data stands for a longer one."""
+    tests = (flow.trace.tests.get(choice.key) for choice, _ in keep.resets())
+    if periods := [test.period for test in tests if test and test.period]:
+        return min(periods)
     loops = flow.leaks.loops[keep.site]
-    if not all(each.count and each.over is Over.UNKNOWN for each in loops):
-        return False
-    first = next(iter(flow.steps.models_run_in(keep.loop)), None)
-    given = first.arguments.values() if first else []
-    if not given or not all(_is_older(each, loops[-1]) for each in given):
-        return False
-    periods = (guard.test.period for guard in keep.site.conditions(keep.loop) if guard.test and guard.truth)
-    kept = prod(each.count or 0 for each in loops) // prod(filter(None, periods))
-    return kept * (layers_behind(graph.sources) or _DEEP) <= _FEW_LAYERS_KEPT
+    if keep.loop.over is not Over.LOADER and not _has_fixed_data(flow, keep.loop, loops[-1]):
+        return None
+    conditions = (guard.test for guard in keep.site.conditions(keep.loop) if guard.truth)
+    skipped = prod(each.period or 1 for each in conditions if isinstance(each, Test) and each.sign == "==")
+    return prod(rounds_of(each) or 0 for each in loops) // skipped or None
+
+
+def _has_fixed_data(flow: Flow, step: Loop, outermost: Loop) -> bool:
+    given = [value for call in flow.steps.models_run_in(step)[:1] for value in call.arguments.values()]
+    return bool(given) and all(_is_older(each, outermost) for each in given)
 
 
 def _is_older(value: Value, loop: Loop) -> bool:

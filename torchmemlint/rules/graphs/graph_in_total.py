@@ -7,7 +7,8 @@ help, and neither does `zero_()` on the total.
 
 A first value with a graph, as in `mean = loss`, starts the chain even if all that is added is detached.
 Totals in dicts, attributes and meter classes count too. A sum that is itself backpropagated is left alone.
-One that lasts only from one optimizer step to the next, under gradient accumulation, is a suspect.
+One that lasts only from one optimizer step to the next, under gradient accumulation, is a suspect. So is one
+that is [known to hold few graphs](../analysis.md#small-models).
 
 ## Bad
 

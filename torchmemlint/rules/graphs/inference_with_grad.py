@@ -15,6 +15,7 @@ These are suspects:
 
 - A call outside any loop, unless a function makes it to a language model.
 - A batch of one, in a loop that goes through no data.
+- A call that repeats the training step's own, with the same input.
 - A [small model](../analysis.md#small-models).
 - A call that gets to the model through a helper's method, if other classes define that method too.
 - Any call in a project with a module that differentiates in eval mode, as a force field does.

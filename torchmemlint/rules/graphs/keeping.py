@@ -60,7 +60,7 @@ def piles_up(flow: Flow, keep: Keep, graph: Graph) -> Answer:
         return (
             flow.steps.is_long(keep.loop)
             & unless(_lasts_one_update(flow, keep), "it is started afresh at each optimizer step")
-            & unless(are_few_nodes(flow, keep, graph), "the loop is too short for its nodes to come to much")
+            & unless(are_few_nodes(flow, keep, graph), "it holds only a few freed graphs")
             & unless(
                 all(map(flow.steps.chooses_layers, flow.leaks.loops[keep.site])),
                 "it gets one graph for each module",
