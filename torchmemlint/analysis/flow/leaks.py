@@ -12,7 +12,7 @@ from itertools import islice
 from torchmemlint.analysis.flow.answers import NO, UNKNOWN, YES, Answer, Mark, mark, maybe
 from torchmemlint.analysis.flow.graphs import Behind, Graphs
 from torchmemlint.analysis.flow.keeps import Keep, keeps_in, picks_first_round
-from torchmemlint.analysis.flow.lineage import name_of
+from torchmemlint.analysis.flow.lineage import ingredients, name_of
 from torchmemlint.analysis.flow.reach import Reach
 from torchmemlint.analysis.flow.steps import Step, Steps, during
 from torchmemlint.analysis.planning import has_signs
@@ -170,9 +170,10 @@ class Leaks:
         return not is_dropped and not any(each in self._reach.last_escape for each in keep.owners)
 
     def is_beside_what_is_needed(self, keep: Keep) -> bool:
-        """A backward pass after the loop takes its graphs from another holder."""
-        sources = self._behind(keep).sources
-        return bool(sources) and all(self._is_used_after_loop(keep, each) for each in sources)
+        """It keeps a part of an output that a backward pass after the loop takes from another holder."""
+        made = (each for each in ingredients(keep.value, keep.loop.start) if isinstance(each, Result))
+        output = next(made, None) if keep.is_entry else None
+        return output is not None and self._is_used_after_loop(keep, output)
 
     def _is_used_after_loop(self, keep: Keep, source: Value) -> bool:
         backward = self._reach.first_backward.get(source)
@@ -376,5 +377,7 @@ class Needs:
         for keep in (each for each in leaks.keeps if each.holder in reached):
             if keep.loop.frame.end < reached[keep.holder].site.time:
                 self.collectors.add(keep.loop.frame.scope)
-        self.keeping |= {each.node for site in keeping for each in site.stack()}
+        # What follows the last backward pass gets there only by a module's state, which may be reset unseen.
+        last = max(each.site.time for each in trace.backwards)
+        self.keeping |= {each.node for site in keeping if site.time < last for each in site.stack()}
         self.statements |= {each.statement for site in keeping + making for each in site.stack()} - leaking

@@ -242,6 +242,8 @@ class Interpreter(Machine):
             return Plain(self.here(node), tuple(arguments.values()))
         if isinstance(receiver, Stream):
             return self.call(External("builtins.next"), Arguments([receiver]), node)
+        if name == "remove":
+            networks.remove_hook(self, receiver)
         if name == "add_state" and isinstance(arguments.get(0, "name"), Const):
             default = arguments.get(1, "default") or Const(None)
             objects.set_attribute(

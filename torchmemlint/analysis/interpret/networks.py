@@ -215,9 +215,14 @@ def _register_hook(m: Machine, module: Value, name: str, arguments: Arguments, n
     handle = Instance(m.here(node), None)
     m.note(name, node, arguments, handle, module)
     if name.startswith("register_forward") and (function := arguments.get(0, "hook")):
-        hook = ForwardHook(module.subject, function, takes_output=name == "register_forward_hook")
+        hook = ForwardHook(module.subject, function, handle, takes_output=name == "register_forward_hook")
         m.hooks.setdefault([*module.homes()][-1], []).append(hook)
     return handle
+
+
+def remove_hook(m: Machine, handle: Value) -> None:
+    for hooks in m.hooks.values():
+        hooks[:] = [each for each in hooks if each.handle is not handle]
 
 
 def call_method(m: Machine, module: Value, name: str, arguments: Arguments, node: ast.AST) -> Value | None:

@@ -176,6 +176,7 @@ class Network(Instance):
 class ForwardHook:
     layer: Value
     function: Value
+    handle: Value
     # False for one that runs before the layer.
     takes_output: bool
     ran_at: int = ALWAYS

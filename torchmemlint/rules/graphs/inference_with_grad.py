@@ -223,15 +223,12 @@ class InferenceWithGrad(Rule):
                 not is_served, "it runs only once, so it matters only if the model or its input is large"
             )
         rows = {shape[:1] for shape in input_shapes(call)}
-        has_one_row = (
-            rows == {(1,)}
-            or any(map(is_one_row, call.arguments.positional[:1]))
-            or any(map(has_batch_of_one, call.arguments.positional[1:]))
-        )
-        is_one = not is_large and steps.kind(step) < Step.BATCHES and has_one_row
+        has_one_row = rows == {(1,)} or any(map(has_batch_of_one, call.arguments.positional[1:]))
+        is_one = has_one_row and steps.kind(step) < Step.BATCHES
+        is_one |= any(map(is_one_row, call.arguments.positional[:1]))
         return (
             (YES if steps.is_around_batches(step) else steps.is_long(step))
-            & unless(is_one, "each round gives the model a single item")
+            & unless(is_one and not is_large, "each round gives the model a single item")
             & unless(is_small_graph(sources), SMALL_GRAPH)
             & unless(self._repeats_training(call, step), "training takes as much memory for the same input")
         )

@@ -12,7 +12,7 @@ from torchmemlint.analysis.flow.graphs import is_trainable
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.leaks import Fate, Graph
 from torchmemlint.analysis.flow.lineage import effect_of, is_one_of
-from torchmemlint.analysis.flow.mentions import mentions_in
+from torchmemlint.analysis.flow.mentions import mentions_anywhere, mentions_in
 from torchmemlint.analysis.flow.questions import Flow, anchor
 from torchmemlint.analysis.flow.steps import Step, during, repetition
 from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
@@ -47,6 +47,33 @@ SMALL_GRAPH = "the model is small, so it matters only with a very large batch"
 
 def piles_up(flow: Flow, keep: Keep, graph: Graph) -> Answer:
     """Whether the graphs pile up for nothing, and for long enough to matter."""
+    answer = _piles_up_as_seen(flow, keep, graph)
+    if answer == YES and keep.module and keep.site.context.depth:
+        name = keep.attribute_of(keep.module)
+        return unless(_may_be_reset_unseen(flow, keep, name), f"`{name}` may be reset at every step")
+    return answer
+
+
+def _may_be_reset_unseen(flow: Flow, keep: Keep, name: str) -> bool:
+    """Code that is in use resets an attribute of that name, and the run did not see on which module."""
+    scope = keep.site.frame.scope
+    attribute = ast.Attribute(ast.Name("self"), name)
+    for mention in mentions_anywhere(flow.project, scope, attribute) if name.isidentifier() else ():
+        is_own = mention.scope is scope or mention.scope.name == "__init__"
+        if is_own or mention.how not in ("=", "clear", "del[]", "detach_"):
+            continue
+        assert isinstance(mention.node, ast.Attribute)
+        owners = [
+            each.seen.get(mention.node.value) for each in flow.trace.frames if each.scope is mention.scope
+        ]
+        if any(each and each.subject is keep.module for each in owners):
+            continue
+        if not mention.scope.is_method or any(flow.project.callers(mention.scope)):
+            return True
+    return False
+
+
+def _piles_up_as_seen(flow: Flow, keep: Keep, graph: Graph) -> Answer:
     if graph.exists != YES or graph.fate is Fate.RAISES:
         return graph.exists
     if graph.fate is Fate.RETAINED:

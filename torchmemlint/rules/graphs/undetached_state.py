@@ -8,7 +8,8 @@ activation stays.
 Cut recurrent state where a step begins, not inside a loop over time steps: that would shorten
 backpropagation through time. `hidden.detach()` on a line of its own does nothing; assign its result.
 Reading or sampling one short text, a token at a time, is a suspect. So are a few retained backward passes
-that change no weights, and a statistic that is set only while it holds some number.
+that change no weights, and a statistic that is set only while it holds some number. So is a module's
+state if the project resets it in a way that was not followed, as in a loop over `modules()`.
 
 ## Bad
 
