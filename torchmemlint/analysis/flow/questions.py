@@ -168,10 +168,11 @@ class Flow:
 
     def is_own(self, site: Site) -> bool:
         """It is in the checked file, and not in a method that was run only to see what it uses."""
-        if site.frame.scope.module is not self.project.main:
-            return False
+        return site.frame.scope.module is self.project.main and not self.is_afterwards(site)
+
+    def is_afterwards(self, site: Site) -> bool:
         afterwards = self.run.afterwards
-        return not (afterwards and any(each.frame.scope in afterwards for each in site.stack()))
+        return bool(afterwards) and any(each.frame.scope in afterwards for each in site.stack())
 
     def own_site(self, site: Site) -> Site | None:
         """The site, or the innermost call in the checked file that led to it."""

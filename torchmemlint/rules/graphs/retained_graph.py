@@ -158,7 +158,9 @@ class RetainedGraph(Rule):
     def _is_used_again(self, backward: Backward, live: list[Value], loop: Loop) -> bool:
         """By a later backward pass. A second optimizer's step suggests one in code that was not followed."""
         reach, updates = self.flow.reach, during(self.flow.trace.named("step"), loop)
-        if any(self._follows(each, backward) for each in filter(None, map(reach.last_backward.get, live))):
+        later = (each for each in self.flow.trace.backwards if self._follows(each, backward))
+        roots = ((each.root, True) for each in later if not self.flow.is_afterwards(each.site))
+        if not spread(roots, through_numbers=True).keys().isdisjoint(live):
             return True
         for escape in filter(None, map(reach.last_escape.get, live)):
             before = {each.receiver for each in updates if each.site.time <= escape.site.time}
