@@ -182,7 +182,7 @@ class Graphs:
         if isinstance(value, Member | Item):
             whole = value.parents[0].subject
             backward = backward or evidence.live.get(value.subject) or evidence.all_members.get(whole)
-        if not backward or isinstance(value, Alias | Carried):
+        if not backward or isinstance(value, Alias | Carried) or _is_plain_data(value):
             return False
         return value.site.grad is True or not backward.site.excludes(site)
 
@@ -231,6 +231,15 @@ class Graphs:
             if isinstance(origin, Result) and not is_shown
             else ""
         )
+
+
+def _is_plain_data(value: Value) -> bool:
+    """It is a new tensor in another shape or place, whatever loss it goes into."""
+    while isinstance(value, Tensor) and not (value.contents or value.roles - {Role.TENSOR}):
+        if value.effect is Effect.CUTS or len(value.parents) != 1:
+            return value.effect is Effect.CUTS
+        value = value.parents[0]
+    return False
 
 
 def _read_from(value: Value) -> tuple[Value, ...]:

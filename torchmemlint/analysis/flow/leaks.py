@@ -129,7 +129,8 @@ class Leaks:
             return None
         if not behind.sources:
             return None if backward else self._possible_graph(keep, behind)
-        if backward and not (_is_never_cut(keep, backward) or self._is_never_emptied(keep, backward)):
+        is_spent = backward and behind.origins and self._is_never_emptied(keep, backward)
+        if backward and not (is_spent or _is_never_cut(keep, backward)):
             return None
         sources = [each for each in behind.sources if not self._is_used_after_loop(keep, each)]
         if not sources:

@@ -187,7 +187,6 @@ class InferenceWithGrad(Rule):
         report.cost = f"{why}, so each call holds its activations and raises the peak"
         report.trail = [repetition(step), recorded] if step else [recorded]
         report.fix, report.assumption = lambda editor: self._wrap(editor, step), assumption
-        report.aside = "a needless graph is recorded here too"
         # One `no_grad` ends all the graphs of a loop, or of a function that has none.
         report.causes.append((GRADIENTS_ON, (step.node if step else flow.scope.node)))
         report.causes += gradients_on(flow, call.site, within=flow.frame)
@@ -256,6 +255,7 @@ class InferenceWithGrad(Rule):
         report.guesses = self.flow.guesses(graph.sources, keep.loop)
         kept = Mark(graph.blamed.frame.scope.module, anchor(graph.blamed), "training needs what this keeps")
         report.trail, report.assumption = [kept, self.mark(node, "this call does not")], graph.assumption
+        report.causes += gradients_on(self.flow, self.site, within=self.flow.frame)
         report.provided = lambda: (
             self.flow.needs.is_kept_for_training(keep, graph)
             and self.flow.is_at(node, next((each for each in calls if each.node not in needed), None))
@@ -269,7 +269,7 @@ class InferenceWithGrad(Rule):
             step=step,
             ask_callers=True,
         )
-        report.causes = [self.site.statement]
+        report.causes, report.aside = [self.site.statement], "a needless graph is recorded here too"
         return report
 
     def _needs_no_gradients(self, model: Value) -> Answer:
