@@ -211,7 +211,7 @@ class Steps:
             return Step.TRAINING if is_own else Step.NONE
         if any(each.site in updates for each in self._trace.backwards):
             return Step.TRAINING
-        if isinstance(loop.frame.receiver, Network) or self._is_in_module(loop) or self.chooses_layers(loop):
+        if isinstance(loop.frame.receiver, Network) or self._is_in_module(loop) or self._chooses_layers(loop):
             return Step.NONE
         if loop.count is not None and loop.count < _FEW_ROUNDS:
             return Step.NONE
@@ -221,7 +221,7 @@ class Steps:
         caller = loop.frame.caller
         return caller is not None and caller.context.depth > 0
 
-    def chooses_layers(self, loop: Loop) -> bool:
+    def _chooses_layers(self, loop: Loop) -> bool:
         targets = set(target_names(getattr(loop.node, "target", ast.Constant(None))))
         functions = [
             getattr(call.site.node, "func", None)

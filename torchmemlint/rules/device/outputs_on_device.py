@@ -3,8 +3,9 @@
 They carry no graph, but they take device memory in proportion to the data set. Moving each batch's output
 as it is made needs none. Scalars and class indices are small, and are left alone.
 
-It is a suspect if the model ends in a linear layer under 256 wide, if the outputs are class scores (from
-`softmax`, `sigmoid` or `.logits`) of anything but a language model, or if they are only saved.
+It is a suspect if the model ends in a linear layer under 256 wide, or if the outputs are only saved. So are
+the class scores of anything but a language model: what comes from `softmax`, `sigmoid` or `.logits`, or
+goes to `argmax`.
 
 ## Bad
 
@@ -47,7 +48,7 @@ import libcst as cst
 
 from torchmemlint.analysis.flow.answers import mark, unless
 from torchmemlint.analysis.flow.keeps import Keep
-from torchmemlint.analysis.flow.lineage import SAME_DATA, effect_of, ingredients, name_of
+from torchmemlint.analysis.flow.lineage import SAME_DATA, effect_of, ingredients, later_forms, name_of
 from torchmemlint.analysis.flow.sizes import has_narrow_output, is_language_model
 from torchmemlint.analysis.flow.steps import Step, repetition
 from torchmemlint.analysis.values.base import Loop, Over, Value
@@ -86,7 +87,7 @@ class OutputsOnDevice(CollectingRule):
         if use is None or (not is_saved and flow.steps.kind(step) < Step.BATCHES):
             return None
         end = "save them" if is_saved else "move them to the host"
-        is_narrow = all(map(has_narrow_output, models)) or self._are_class_scores(piece.keep, models)
+        is_narrow = all(map(has_narrow_output, models)) or self._are_class_scores(piece.keep, use, models)
         report = self.report(
             node,
             f"{self.quoted(piece.holder)} piles up outputs on the device, only to {end}",
@@ -100,18 +101,21 @@ class OutputsOnDevice(CollectingRule):
             ],
             rests_on=ingredients(piece.value, step.start),
             fix=partial(_move, output=piece.expression) if piece.expression else None,
+            ask_callers=True,
         )
         report.causes = [(self.code, step.node, self.text(piece.holder))]
         return report
 
-    def _are_class_scores(self, keep: Keep, models: list[Value]) -> bool:
-        """Some are logits or probabilities, and not those of a whole vocabulary."""
+    def _are_class_scores(self, keep: Keep, use: Value, models: list[Value]) -> bool:
+        """They are logits or probabilities, or are ranked later, and are not those of a whole vocabulary."""
         added = (each.value for each in self.flow.leaks.keeps if each.holder is keep.holder)
         parts = (each for value in added for each in reachable([value], _after_the_model))
         are_scores = any(
             name_of(each) in _SCORING or getattr(each, "key", None) == "logits" for each in parts
         )
-        return are_scores and not any(map(is_language_model, models))
+        on_host = later_forms(use, SAME_DATA, (Plain,))
+        is_ranked = any(name_of(user) == "argmax" for each in on_host for user in each.users)
+        return (are_scores or is_ranked) and not any(map(is_language_model, models))
 
     def _is_part_of_a_step(self, loop: Loop) -> bool:
         """It takes no batches of its own, and each round of a loop that does starts it afresh."""

@@ -88,10 +88,6 @@ def _piles_up_as_seen(flow: Flow, keep: Keep, graph: Graph) -> Answer:
             flow.steps.is_long(keep.loop)
             & unless(_lasts_one_update(flow, keep), "it is started afresh at each optimizer step")
             & unless(are_few_nodes(flow, keep, graph), "it holds only a few freed graphs")
-            & unless(
-                all(map(flow.steps.chooses_layers, flow.leaks.loops[keep.site])),
-                "it gets one graph for each module",
-            )
         )
     is_brief = flow.steps.is_short_rollout(keep.loop)
     return (
