@@ -17,7 +17,6 @@ from torchmemlint.project.trees import dotted, iterables, last_name, root_name
 from torchmemlint.project.work import COPIES_IN_A_UNIT, spend
 
 _UPDATES = {*BACKWARD_METHODS, "grad", "step"}
-_APPENDS = words("append appendleft extend")
 _COLLECTORS = words("list tuple sum dict sorted deque extend")
 _JOINS = {name for name, effect in OPERATIONS.items() if effect is Effect.JOINS} - {"stack"}
 _OF_PLAIN_TYPES = {name for kind in (str, list, dict, set, int, io.TextIOWrapper) for name in dir(kind)}
@@ -105,15 +104,6 @@ def _goes_through_a_loader(scope: Scope) -> bool:
         if "DataLoader" in each.uses.called
     )
     return any(names & each for each in built)
-
-
-def adds_to_outside(scope: Scope) -> bool:
-    """It appends to a container that is none of its own variables, or is reached from its first argument."""
-    if scope.uses.called.isdisjoint(_APPENDS):
-        return False
-    own = scope.locals - {each.arg for each in scope.parameters[:1]}
-    functions = (call.func for call in scope.uses.calls)
-    return any(last_name(each) in _APPENDS and root_name(each) not in own for each in functions)
 
 
 def is_of_a_module(scope: Scope) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torchmemlint.analysis.loop_signs import adds_to_outside, may_have_steps, may_take_batches
+from torchmemlint.analysis.loop_signs import may_have_steps, may_take_batches
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.knowledge.conventions import RIVAL_PACKAGES
 from torchmemlint.knowledge.libraries import HOOK_NAMES, TORCH_PACKAGES
@@ -96,7 +96,7 @@ def _may_keep(scope: Scope, seen: set[Scope]) -> bool:
     is_in_place = any(name.endswith("_") and not name.startswith("_") for name in uses.called)
     if uses.stored_attributes or uses.stores_into_attributes or is_in_place or uses.called & _CHANGING:
         return True
-    if adds_to_outside(scope) or any(method in _KEEPING for _, method in scope.attribute_calls):
+    if scope.adds_to_outside or any(method in _KEEPING for _, method in scope.attribute_calls):
         return True
     siblings = [*(scope.parent.children if scope.parent else ()), *scope.module.top.children]
     spend(len(siblings) // COPIES_IN_A_UNIT)

@@ -13,6 +13,7 @@ from torchmemlint.project.trees import Located, dotted, import_bindings, root_na
 
 MAX_CHARACTERS = 10_000_000
 _BRIEF = 60
+_APPENDS = frozenset({"append", "appendleft", "extend"})
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -230,6 +231,15 @@ class Scope:
             siblings = self.parent.children if self.parent and self.is_method else []
             found += [each for each in siblings if each.name in scope.uses.attributes and each not in found]
         return any("backward" in each.uses.called for each in found)
+
+    @cached_property
+    def adds_to_outside(self) -> bool:
+        """It appends to what is none of its own variables, or is reached from its first argument."""
+        if self.uses.called.isdisjoint(_APPENDS):
+            return False
+        own = self.locals - {each.arg for each in self.parameters[:1]}
+        methods = (call.func for call in self.uses.calls if isinstance(call.func, ast.Attribute))
+        return any(each.attr in _APPENDS and root_name(each) not in own for each in methods)
 
     @cached_property
     def attribute_calls(self) -> set[tuple[str, str]]:

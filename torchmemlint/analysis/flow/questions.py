@@ -19,7 +19,6 @@ from torchmemlint.analysis.flow.reach import Reach, spread
 from torchmemlint.analysis.flow.sizes import Sizes
 from torchmemlint.analysis.flow.steps import Event, Step, Steps, assumed_about
 from torchmemlint.analysis.interpret.tensors import place_named_by
-from torchmemlint.analysis.loop_signs import adds_to_outside
 from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Alias, Call, Carried, Choice, Result, constant
 from torchmemlint.analysis.values.objects import Network
@@ -203,7 +202,7 @@ class Flow:
         if not (report.receiver and is_given(report.receiver)):
             return False
         is_told = self.is_told_of_a_graph(report.site, report.arguments.values())
-        return is_told and any(map(adds_to_outside, self.project.methods(name_of(report.result))))
+        return is_told and any(each.adds_to_outside for each in self.project.methods(name_of(report.result)))
 
     def _is_a_callback(self, call: Call) -> bool:
         """What the user has passed in or registered is told of a step's graph, and gives nothing back."""

@@ -8,7 +8,6 @@ from collections.abc import Hashable
 from torchmemlint.analysis.interpret import functions, heap, objects, tensors
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.interpret.views import view
-from torchmemlint.analysis.loop_signs import adds_to_outside
 from torchmemlint.analysis.values.base import Cell, Over, Role, Site, Value
 from torchmemlint.analysis.values.data import (
     Alias,
@@ -150,7 +149,7 @@ def _keeps_or_cuts(forward: Scope) -> bool:
     uses = forward.uses
     cuts = uses.called & {"detach", "no_grad"} or forward.decorators
     shared = uses.outer or (uses.updates and _uses_a_global_table(forward))
-    return bool(uses.stored_attributes or cuts or shared) or adds_to_outside(forward)
+    return bool(uses.stored_attributes or cuts or shared) or forward.adds_to_outside
 
 
 def _uses_a_global_table(scope: Scope) -> bool:

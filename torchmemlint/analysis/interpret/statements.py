@@ -22,7 +22,6 @@ from torchmemlint.analysis.interpret import (
     tensors,
 )
 from torchmemlint.analysis.interpret.machine import Exit, Machine
-from torchmemlint.analysis.loop_signs import adds_to_outside
 from torchmemlint.analysis.values.base import Link, Role, Value
 from torchmemlint.analysis.values.data import (
     ANY,
@@ -318,7 +317,7 @@ def _decorated(m: Machine, function: Value, node: ast.FunctionDef | ast.AsyncFun
         case [decorator]:
             name, top = dotted(getattr(decorator, "func", decorator)), m.frame.scope.module.top
             own = (each for each in top.children if each.name == name) if name in top.bindings else ()
-            if any(adds_to_outside(scope) for each in own for scope in each.descendants()):
+            if any(scope.adds_to_outside for each in own for scope in each.descendants()):
                 result = m.call(m.evaluate(decorator), Arguments([function]), decorator)
                 return result if isinstance(result, Function) else function
     return function
