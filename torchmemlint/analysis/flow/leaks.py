@@ -371,14 +371,15 @@ class Needs:
             return
         keeping = [each.site for each in trace.additions if each.holder in reached]
         chained = {keep.site for keep in leaks.keeps if leaks.graph(keep) and not keep.addition}
-        keeping += [each.site for each in trace.stores if each.value in reached and each.site not in chained]
+        stores = [each for each in trace.stores if each.value in reached and each.site not in chained]
+        # What follows its backward pass gets there only by a state, which may be reset unseen.
+        late = {each.site for each in stores if each.site.time > reached[each.value].site.time}
+        keeping += [each.site for each in stores]
         keeping += [keep.site for keep in leaks.keeps if leaks.is_beside_what_is_needed(keep)]
         making = [each.site for each in trace.calls if each.result in reached]
         leaking = {graph.blamed.statement for graph in map(leaks.graph, leaks.keeps) if graph}
         for keep in (each for each in leaks.keeps if each.holder in reached):
             if keep.loop.frame.end < reached[keep.holder].site.time:
                 self.collectors.add(keep.loop.frame.scope)
-        # What follows the last backward pass gets there only by a module's state, which may be reset unseen.
-        last = max(each.site.time for each in trace.backwards)
-        self.keeping |= {each.node for site in keeping if site.time < last for each in site.stack()}
+        self.keeping |= {each.node for site in keeping if site not in late for each in site.stack()}
         self.statements |= {each.statement for site in keeping + making for each in site.stack()} - leaking
