@@ -29,6 +29,7 @@ from .ledger import Ledger
 from .recorder import Recorder
 from .studies import Studies
 from .study import Study
+from .threads import OtherThreads
 from .variables import Variables
 
 # The first step makes the optimizer's state, and the second is like all that follow.
@@ -81,6 +82,7 @@ class PeakTracker:
         self._given_batch_size = options.batch_size
         self._note = self.recorder.note
         self._variables: Variables | None = None
+        self._threads = OtherThreads(self._miss_a_thread)
         # The steps that are left of the window, for each phase.
         self._window: dict[str, int] = {}
         self._window_ends_at = 0.0
@@ -100,10 +102,16 @@ class PeakTracker:
 
     def start(self, fresh: bool) -> None:
         """Unless `fresh`, tensors may exist already."""
+        if self._is_on:
+            self._threads.follow()
         if not self._resume():
             self.figures.inexact.add(self.phase)
         elif not fresh:
             self._reconcile()
+
+    def _miss_a_thread(self) -> None:
+        if self.recorder.hears("cpu"):
+            self.figures.inexact.add(self.phase)
 
     def _resume(self) -> bool:
         may_start = self._is_on and self.recorder.source is None
@@ -232,6 +240,8 @@ class PeakTracker:
         if phase != before:
             self.read_gpus()
         self.phase, self._loaded = phase, None
+        if phase != before and self._threads.may_be_working:
+            self._miss_a_thread()
         if recorder.source is None or (recorder.source is recorder.host and not recorder.can_drain()):
             self.figures.inexact.add(phase)
         # What was made since the last step, such as this batch, belongs to this phase.
@@ -402,6 +412,7 @@ class PeakTracker:
 
     def abandon(self) -> None:
         """In a forked process, or after a fault."""
+        self._threads.stop()
         self.studies.current = None
         if self.recorder.can_drain():
             self.recorder.discard()
