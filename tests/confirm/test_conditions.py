@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from torchmemlint.measure.confirm.judge import unless_early
+from torchmemlint.measure.confirm.judge import unless_a_use_is_due, unless_early
 from torchmemlint.measure.confirm.places import Places
 from torchmemlint.measure.confirm.records import Record
 from torchmemlint.measure.confirm.results import Judgement
@@ -42,6 +42,8 @@ def site_after(code):
         ("if epoch:\n    aux = f(x)", ["epoch"]),
         ("if schedule.is_warm():\n    aux = f(x)", ["schedule.is_warm()"]),
         ("with torch.inference_mode(step < 100):\n    aux = f(x)", ["step < 100"]),
+        ("for on, _ in stages:\n    model.weight.requires_grad = on", ["on"]),
+        ("for on in stages:\n    model.requires_grad_(not on)", ["on"]),
         ("aux = Head()(aux)", ["self.calls > 9"]),
         ("if LIMIT > 5 or mode == 'full' or aux is None or isinstance(x, list):\n    aux = f(x)", []),
         ("aux = losses.penalty(x, step)", ["losses.penalty(x, step)"]),
@@ -53,6 +55,21 @@ def site_after(code):
 )
 def test_the_conditions_that_feed_a_line(code, conditions):
     assert [it.text for it in site_after(code).conditions] == conditions
+
+
+@pytest.mark.parametrize(
+    ("branch", "outcomes", "verdict"),
+    [
+        ("total.backward()", [False], "inconclusive"),
+        ("mean = total / 64\n    accelerator.backward(mean)", [False], "inconclusive"),
+        ("total.backward()", [False, True], "grows"),
+        ("aux.backward()", [False], "grows"),
+    ],
+)
+def test_a_graph_whose_backward_pass_has_yet_to_come_is_not_confirmed(branch, outcomes, verdict):
+    record = Record([(40, 1, Cost())], outcomes={(0, outcome): 1 for outcome in outcomes})
+    site = site_after(f"if step % 64 == 63:\n    {branch}")
+    assert unless_a_use_is_due(Judgement("grows", "", nodes_per_step=9), site, record).verdict == verdict
 
 
 def test_a_call_that_is_told_the_step_leaves_a_doubt():

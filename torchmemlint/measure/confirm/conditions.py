@@ -47,20 +47,47 @@ class Conditions:
         """Those on the way to the statement are left out: it has been seen to run."""
         on_the_way = set(self._guards(statement))
         switches = (node for node in self._parents if _name(node) in _SWITCHES)
-        pending: list[ast.AST] = [statement, *map(self._statement_of, switches)]
+        seen = self._behind([statement, *map(self._statement_of, switches)], on_the_way)
+        parts = self._turning_parts(seen)
+        of_uses = self._turning_parts(self._guards_of_uses(statement) - on_the_way)
+        nearest = sorted(parts | of_uses, key=lambda it: (abs(extent(it)[0] - statement.lineno), extent(it)))
+        calls = {part for node in seen for part in _evaluated(node) if self._may_hide_a_condition(part)}
+        awaited = {it: self._awaited(it, seen) for it in parts}
+        return (
+            *(
+                Condition(extent(it), ast.unparse(it), awaited.get(it, ()), False, it in of_uses)
+                for it in nearest
+            ),
+            *(
+                Condition(extent(it), ast.unparse(it), is_hidden=True)
+                for it in sorted(calls - parts, key=extent)
+            ),
+        )
+
+    def _behind(self, pending: list[ast.AST], left_out: set[ast.AST]) -> set[ast.AST]:
+        """These statements, and all that bear on them but for the guards that are left out."""
         seen: set[ast.AST] = set()
         while pending:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
-                pending += (guard for guard in self._guards(node) if guard not in on_the_way)
+                pending += (guard for guard in self._guards(node) if guard not in left_out)
                 pending += self._sources(node)
-        parts = {part for node in seen for part in _evaluated(node) if self._may_turn(part)}
-        nearest = sorted(parts, key=lambda it: (abs(extent(it)[0] - statement.lineno), extent(it)))
-        calls = {part for node in seen for part in _evaluated(node) if self._may_hide_a_condition(part)}
-        return (
-            *(Condition(extent(it), ast.unparse(it), self._awaited(it, seen)) for it in nearest),
-            *(Condition(extent(it), ast.unparse(it), ()) for it in sorted(calls - parts, key=extent)),
-        )
+        return seen
+
+    def _turning_parts(self, statements: set[ast.AST]) -> set[ast.AST]:
+        return {part for node in statements for part in _evaluated(node) if self._may_turn(part)}
+
+    def _guards_of_uses(self, statement: ast.stmt) -> set[ast.AST]:
+        """Of the backward passes that are given what the statement stores."""
+        stored = {key for key, writers in self._writers.items() if statement in writers}
+        passes = (self._statement_of(call) for name in ("backward", "grad") for call in self._calls[name])
+        guards: set[ast.AST] = set()
+        for use in passes:
+            # The loss may be worked out from the holder in the lines before.
+            beside = (it for it in self._behind([use], set()) if self._parents[it] is self._parents[use])
+            if any(stored & self._reads(it) for it in beside):
+                guards.update(self._guards(use))
+        return guards
 
     def _index(self, node: ast.AST) -> None:
         written: list[ast.AST] = []
@@ -126,7 +153,7 @@ class Conditions:
             is_a_condition = not any(side is None or isinstance(side, str) for side in sides)
         elif isinstance(node, (ast.Name, ast.Attribute)):
             stores = (store for key in self._keys(node) for store in self._stores[key])
-            is_counted = any(isinstance(self._parents[it], (ast.AugAssign, ast.For)) for it in stores)
+            is_counted = any(isinstance(self._statement_of(it), (ast.AugAssign, ast.For)) for it in stores)
             is_a_condition = is_counted and self._is_tested(node)
         else:
             is_a_condition = isinstance(node, (ast.Call, ast.BinOp)) and self._is_tested(node)
@@ -156,6 +183,10 @@ class Conditions:
         parent = self._parents[node]
         if isinstance(parent, (ast.BoolOp, ast.UnaryOp)):
             return self._is_tested(parent)
+        if isinstance(parent, ast.Assign) and parent.value is node:
+            return _name(parent.targets[0]) in _SWITCHES
+        if isinstance(parent, ast.Call) and node in parent.args:
+            return _name(parent.func) in _SWITCHES
         return isinstance(parent, (ast.If, ast.IfExp)) and parent.test is node
 
     def _is_fixed(self, node: ast.AST) -> bool:

@@ -17,6 +17,7 @@ from torchmemlint.runtime.confirm.plan import FEWEST_READINGS, Cost, Site
 _LEAST_SECONDS, _LEAST_SHARE_OF_A_STEP = 20e-6, 0.005
 # An allocator that reuses the blocks of a growing tensor reserves at most the old one and the new.
 _BLOCKS_OF_A_COPY = 2
+_STOPPED = "This holds for the first {} steps; a warm-up in another file may end later."
 
 
 def judge(evidence: Evidence) -> Judgement:
@@ -46,7 +47,7 @@ def unless_early(refutation: Judgement, site: Site, record: Record) -> Judgement
     # One that has been evaluated is the likelier cause.
     evaluated = {number for number, _ in record.outcomes}
     for number, condition in sorted(enumerate(site.conditions), key=lambda it: it[0] not in evaluated):
-        if not condition.awaited:
+        if condition.is_hidden:
             doubt = f"`{condition.text}` may give something else later; raise --steps until the program ends"
             return Judgement("inconclusive", f"{refutation.reason} so far, but {doubt}")
         for outcome in condition.awaited:
@@ -55,7 +56,18 @@ def unless_early(refutation: Judgement, site: Site, record: Record) -> Judgement
                 state = "was not seen to be" if step is None else "had only just become"
                 doubt = f"`{condition.text}` bears on it and {state} {str(outcome).lower()}"
                 return Judgement("inconclusive", f"{refutation.reason} so far, but {doubt}; raise --steps")
-    return refutation
+    return replace(refutation, assumptions=(*refutation.assumptions, _STOPPED.format(last_step)))
+
+
+def unless_a_use_is_due(growth: Judgement, site: Site, record: Record) -> Judgement:
+    """Graphs that pile up in a run that was cut short may be waiting for their backward pass."""
+    if growth.verdict != "grows" or not growth.nodes_per_step or record.used_at is not None:
+        return growth
+    for number, condition in enumerate(site.conditions):
+        if condition.guards_a_use and sum((number, it) in record.outcomes for it in (True, False)) == 1:
+            doubt = f"a backward pass may use it when `{condition.text}` turns; raise --steps"
+            return Judgement("inconclusive", f"{growth.reason}, but {doubt}", curve=growth.curve)
+    return growth
 
 
 def _measured(evidence: Evidence) -> Judgement:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 
-from torchmemlint.measure.confirm.judge import unless_early
+from torchmemlint.measure.confirm.judge import unless_a_use_is_due, unless_early
 from torchmemlint.measure.confirm.options import Options
 from torchmemlint.measure.confirm.records import Process, Record, scale_of
 from torchmemlint.measure.confirm.results import Confirmation, Judgement, Rate, Result, Unexplained
@@ -183,6 +183,8 @@ def _result(
     judgement = target.judged(record, on_gpu, bool(options.card), scale_of(record, of_its_loop))
     if judgement.verdict == "none" and (ending.why != "exit" or ending.status):
         judgement = unless_early(judgement, site, record)
+    elif ending.why != "exit":
+        judgement = unless_a_use_is_due(judgement, site, record)
     if ending.why == "steps" and not record.ran and not record.steps:
         reason = "the line had not run when the program was stopped; raise --steps, or confirm it alone"
         judgement = replace(judgement, reason=reason)

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 from torchmemlint.findings import IN_A_TEST
 from torchmemlint.measure.child import Child, running
-from torchmemlint.measure.confirm.judge import unless_early
+from torchmemlint.measure.confirm.judge import unless_a_use_is_due, unless_early
 from torchmemlint.measure.confirm.options import Options
 from torchmemlint.measure.confirm.records import Process, Record, scale_of
 from torchmemlint.measure.confirm.results import Confirmation, Judgement, Rate, Result
@@ -202,6 +202,8 @@ def _result(target: Target, batch: _Batch, options: Options) -> Result:
         before = Judgement("inconclusive", f"with stand-ins, {before.reason}; use --run")
     elif before.verdict == "none" and done.get("is_cut_short"):
         before = unless_early(before, site, written)
+    elif done.get("is_cut_short") and not (due := unless_a_use_is_due(before, site, written)).confirms:
+        before, after = due, None
     elif after and after.confirms:
         before = _less_what_remains(before, after, attributed=target.claim.is_of_a_holder)
     assumptions = (*target.blank.assumptions, *done.get("assumptions", ()), *before.assumptions)

@@ -53,7 +53,7 @@ def instrument(tree: ast.Module, sites: Sequence[Site]) -> ast.Module:
             step = (statements.get(site.step) or expressions.get(site.step)) if site.step else None
             inserter.plan(site, statement, inner, inner if site.step == site.inner else step)
         for condition in site.conditions:
-            if condition.awaited and (node := by_extent.get(condition.extent)):
+            if not condition.is_hidden and (node := by_extent.get(condition.extent)):
                 inserter.follow(site, node)
     inserter.visit(tree)
     return tree

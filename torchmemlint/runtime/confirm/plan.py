@@ -47,8 +47,11 @@ class Condition(NamedTuple):
 
     extent: Extent
     text: str
-    # Empty for a call with a condition that cannot be followed.
-    awaited: tuple[bool, ...]
+    awaited: tuple[bool, ...] = ()
+    # Whether it is a call with a condition that cannot be followed.
+    is_hidden: bool = False
+    # Whether a backward pass through what the statement keeps runs only one of its ways.
+    guards_a_use: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,9 @@ class Plan:
 
 def _site(members: Any) -> Site:
     tupled: Any = {key: tuple(item) if isinstance(item, list) else item for key, item in members.items()}
-    conditions = (Condition(tuple(place), text, tuple(it)) for place, text, it in members["conditions"])
+    conditions = (
+        Condition(tuple(at), text, tuple(it), *rest) for at, text, it, *rest in members["conditions"]
+    )
     return Site(**{**tupled, "conditions": tuple(conditions)})
 
 
