@@ -57,7 +57,7 @@ def endless(tmp_path_factory):
     folder = tmp_path_factory.mktemp("endless")
     write(folder, {"train.py": ENDLESS, "steps.py": STEPS, "checkpoint": "precious"})
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
-    lines = ("--at", "steps.py:5", "--at", "steps.py:10")
+    lines = ("--at", "steps.py:5", "--at", "steps.py:10", "--at", "train.py:23")
     outcome = confirm(
         folder, "train.py", *lines, "--keep-writes", "--steps", 30, "--run", sys.executable, "train.py"
     )
