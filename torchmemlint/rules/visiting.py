@@ -141,6 +141,7 @@ def _finding(report: Report, doubt: str, editor: Editor) -> Finding:
     for guess in report.guesses:
         if not any(guess.label in each.label for each in report.trail):
             report.trail.append(guess)
+    has_other_lines = any(each.statement is not report.statement for each in report.others_to_fix)
     return Finding(
         module.path,
         module.span(report.node),
@@ -148,7 +149,7 @@ def _finding(report: Report, doubt: str, editor: Editor) -> Finding:
         report.rule.name,
         "warning" if doubt and report.level == "error" else report.level,
         f"{report.message} (suspect: {doubt})" if doubt else report.message,
-        f"{report.help}; the other marked lines need the same" if report.others_to_fix else report.help,
+        f"{report.help}; the other marked lines need the same" if has_other_lines else report.help,
         report.cost,
         tuple(
             TrailStep(each.module.path, each.module.span(each.node), each.label)

@@ -132,6 +132,9 @@ class Leaks:
         is_spent = backward and behind.origins and self._is_never_emptied(keep, backward)
         if backward and not (is_spent or _is_never_cut(keep, backward)):
             return None
+        if is_spent and self._reach.first_backward.keys().isdisjoint(behind.origins):
+            # The loss takes only other members of the entries, as from a replay buffer.
+            backward = None
         sources = [each for each in behind.sources if not self._is_used_after_loop(keep, each)]
         if not sources:
             return None
@@ -320,8 +323,9 @@ def _origin(source: Value, blamed: Site, assumption: str) -> Mark:
     if isinstance(source, Input):
         is_near = source.site.frame.scope.module is blamed.frame.scope.module
         return mark(source.site if is_near else blamed, assumption or "the graph arrives here")
-    outer = (each for each in source.site.stack() if each.context.depth <= blamed.context.depth)
-    return mark(next(outer, source.site), "the graph is made here", assumption)
+    # The call of a module counts as inside it.
+    inside = [each for each in source.site.stack() if each.context.depth > blamed.context.depth]
+    return mark(inside[-1] if inside else source.site, "the graph is made here", assumption)
 
 
 def _may_be_an_output(result: Result, loop: Loop) -> bool:
@@ -376,6 +380,12 @@ class Needs:
         late = {each.site for each in stores if each.site.time > reached[each.value].site.time}
         keeping += [each.site for each in stores]
         keeping += [keep.site for keep in leaks.keeps if leaks.is_beside_what_is_needed(keep)]
+        # A backward pass may take an entry, and not the graph in it.
+        graphs = (
+            (keep, leaks.graph(keep)) for keep in leaks.keeps if keep.is_entry and keep.holder in reached
+        )
+        idle = {keep.site.statement for keep, graph in graphs if graph and graph.fate is Fate.KEPT}
+        keeping = [each for each in keeping if each.statement not in idle]
         making = [each.site for each in trace.calls if each.result in reached]
         leaking = {graph.blamed.statement for graph in map(leaks.graph, leaks.keeps) if graph}
         for keep in (each for each in leaks.keeps if each.holder in reached):

@@ -296,6 +296,8 @@ def _extreme(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> V
     options = arguments.positional if len(arguments.positional) > 1 else [loops.some_item_of(m, first, node)]
     if all(isinstance(each, Const | Plain) for each in options):
         return m.plain(node, *options, name="extreme")
+    if len(options) == 1 and options[0].subject.is_object:
+        return options[0]
     # It keeps one of them, and so never more than one graph.
     return Unknown(m.here(node), tuple(options), Link.MAYBE)
 

@@ -4,7 +4,8 @@ Each step allocates and initialises the weights again. Worse, they are never tra
 from random values, and a new optimizer has forgotten its momentum.
 
 Building one per fold or trial is left alone, as are stateless modules such as losses, and a layer that is
-built on first use. A layer of fewer than 16 weights is a suspect.
+built on first use. A layer of fewer than 16 weights is a suspect. The layers that one function builds
+in a step are one finding.
 
 ## Bad
 
@@ -73,7 +74,7 @@ class BuiltInLoop(Rule):
                 self.check(node, built, step, "it is never trained")
 
     def check(self, node: cst.Call, built: Value, step: Loop, loss: str) -> None:
-        self.report(
+        report = self.report(
             node,
             f"{self.quoted(node.func)} is built anew at every step",
             when=unless(has_fewer_weights(built, _FEW_WEIGHTS), f"it has fewer than {_FEW_WEIGHTS} weights"),
@@ -84,6 +85,9 @@ class BuiltInLoop(Rule):
             step=step,
             trail=[repetition(step)],
         )
+        # The layers that one function builds in a step are one habit, and so are its optimizers.
+        report.causes.append((self.code, self.flow.scope, step.node, loss))
+        report.aside, report.is_part_of_the_fix = "this is built anew too", True
 
     def _takes_batches(self, step: Loop) -> bool:
         """A training loop that builds its own model each time runs trials, unless it goes through data."""

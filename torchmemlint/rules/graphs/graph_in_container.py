@@ -4,9 +4,11 @@ A tensor holds on to the graph that made it, also from inside a tuple or dict, a
 Writing into a preallocated tensor ties that tensor to every graph written into it, even when the slots
 are reused.
 
-Values that are backpropagated later, such as log-probabilities for a policy gradient or the outputs of
-a decoder's time steps, are left alone, unless their container is never emptied between updates. A list that a
-module's `forward` appends to at each call is reported if nothing in the project empties it.
+Values that are backpropagated later, such as log-probabilities for a policy gradient or the outputs of a
+decoder's time steps, are left alone, unless their container is never emptied between updates. Then the help
+is to empty it if the loss needs the gradients of its entries, and to detach them if the loss takes only their
+other members, as from a replay buffer. Where the code shows neither, it gives both. A list that a module's
+`forward` appends to at each call is reported if nothing in the project empties it.
 
 ## Bad
 
@@ -49,14 +51,25 @@ from __future__ import annotations
 
 import libcst as cst
 
-from torchmemlint.analysis.flow.answers import UNKNOWN, YES, Answer
+from torchmemlint.analysis.flow.answers import UNKNOWN, YES, Answer, Mark, mark
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.leaks import Fate, Graph
 from torchmemlint.analysis.flow.mentions import Mention, mentions_anywhere, mentions_in
+from torchmemlint.analysis.flow.reach import spread
+from torchmemlint.analysis.values.base import Link, Value
+from torchmemlint.analysis.values.data import Alias, Carried, Member, Result, Unknown
+from torchmemlint.analysis.values.entries import Entries
 from torchmemlint.knowledge.python import REMOVES
 from torchmemlint.project.trees import last_name
+from torchmemlint.project.work import reachable
 from torchmemlint.rules.graphs.keeping import KeepingRule
 from torchmemlint.rules.patterns import dotted, store_in
+
+_EMPTY = "empty it after each update; the loss needs the gradients of what it keeps"
+_DETACH_OR_EMPTY = (
+    "if later updates replay its entries, detach them before they are kept; "
+    "if not, empty it after each update"
+)
 
 
 class GraphInContainer(KeepingRule):
@@ -83,8 +96,8 @@ class GraphInContainer(KeepingRule):
             advice = f"keep `{terms[0].value}.detach()` instead"
         is_spent = graph.fate is Fate.SPENT
         if is_spent:
-            advice = "empty it after each update, or detach what no backward pass needs"
-        self.report_graph(
+            advice = _EMPTY if self._is_a_term_of_the_loss(keep) else _DETACH_OR_EMPTY
+        report = self.report_graph(
             node,
             keep,
             graph,
@@ -94,6 +107,38 @@ class GraphInContainer(KeepingRule):
             fix=None if is_spent else lambda editor: self.detach(editor, node, terms, keep),
             when=self._is_never_taken(holder, keep) if graph.fate is Fate.UNSEEN else None,
         )
+        report.trail += self._fillings(keep, graph)
+        if others := self._other_members_kept(keep, graph):
+            report.trail += others
+            report.help += ", and detach the other outputs that it keeps"
+
+    def _fillings(self, keep: Keep, graph: Graph) -> list[Mark]:
+        """Where the graph is put into the record that is then kept."""
+        shown = {each.statement for each in keep.site.stack()}
+        stores = (each for each in self.flow.trace.outer_stores if each.site.statement not in shown)
+        filling = (each for each in stores if each.cell.owner in graph.live and each.value in graph.live)
+        return [mark(each.site, "the tensor to detach is stored here") for each in filling]
+
+    def _other_members_kept(self, keep: Keep, graph: Graph) -> list[Mark]:
+        """The holder also gets members of the same output that no backward pass shows to have a graph."""
+        leaks = self.flow.leaks
+        outputs: set[Value] = {each for each in graph.live if isinstance(each, Result)}
+        outputs |= {each.parents[0] for each in graph.live if isinstance(each, Member)}
+        beside = (each for each in leaks.keeps if each.carried is keep.carried and each.addition)
+        unsure = (
+            each for each in beside if not leaks.has_graph(each) and each.site.node is not keep.site.node
+        )
+        return [
+            mark(each.site, "this may keep the same graph")
+            for each in unsure
+            if not outputs.isdisjoint(spread([(each.value, True)]))
+        ]
+
+    def _is_a_term_of_the_loss(self, keep: Keep) -> bool:
+        """What is kept surely gets from the container to a backward pass, and not as a model's input."""
+        used = reachable((each.root for each in self.flow.trace.backwards), _operands)
+        taken = (each for each in used if isinstance(each, Alias | Entries))
+        return any(keep.value in each.parents for each in taken)
 
     def _is_never_taken(self, holder: cst.CSTNode | None, keep: Keep) -> Answer:
         """A `forward` may collect values for its user, who must then be able to empty the container."""
@@ -112,6 +157,12 @@ class GraphInContainer(KeepingRule):
         made = [each for each in mentions if each.how == "="]
         is_made_once = len(made) == 1 and made[0].scope.name in ("", "__init__") and not made[0].loops
         return YES if is_made_once and not any(map(_may_empty, mentions)) else UNKNOWN
+
+
+def _operands(value: Value) -> tuple[Value, ...]:
+    is_known = isinstance(value, Carried) or not isinstance(value, Unknown)
+    whole = (value.via,) if isinstance(value, Alias) and value.is_whole else ()
+    return (*value.parents, *value.contents, *whole) if is_known and value.link is not Link.NONE else ()
 
 
 def _may_empty(mention: Mention) -> bool:

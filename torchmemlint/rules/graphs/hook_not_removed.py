@@ -6,6 +6,8 @@ hook on a model that it was given and drops the handle, the hook keeps the objec
 collecting after its user is done with it. If it has a backward hook too and keeps live activations, the
 graph and the object hold each other, in a cycle that Python cannot collect.
 
+A registration under an `if` counts as repeated only if the test asks for nothing but a layer's type or name.
+
 ## Bad
 
 ```python
@@ -40,6 +42,7 @@ def collect(model, loader):
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
 import libcst as cst
@@ -48,10 +51,10 @@ from torchmemlint.analysis.flow.answers import NO, YES, Answer, Mark, mark, mayb
 from torchmemlint.analysis.flow.holders import arguments_of
 from torchmemlint.analysis.flow.modules import is_module
 from torchmemlint.analysis.flow.questions import Flow
-from torchmemlint.analysis.flow.steps import Step, repetition
+from torchmemlint.analysis.flow.steps import Step, during, repetition, streams_in
 from torchmemlint.analysis.values.base import Frame, Loop, Role, Site, Value
-from torchmemlint.analysis.values.data import Item, leaves
-from torchmemlint.analysis.values.objects import Function, Instance
+from torchmemlint.analysis.values.data import Const, Counter, Input, Item, Plain, Test, leaves
+from torchmemlint.analysis.values.objects import Container, External, Function, Instance, Stream
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.knowledge.libraries import registers_hooks, vision
@@ -113,7 +116,9 @@ class HookNotRemoved(Rule):
 
     def _repeats_on(self, module: Value, site: Site, step: Loop) -> bool:
         steps = self.flow.steps
-        if site.conditions(step) or (steps.kind(step) is Step.OTHER and not steps.models_run_in(step)):
+        if not all(self._picks_layers(guard.test, step) for guard in site.conditions(step)):
+            return False
+        if steps.kind(step) is Step.OTHER and not steps.models_run_in(step):
             return False
         *_, whole = homes = list(module.homes())
         if whole.born >= step.start or module.fetched_from:
@@ -121,6 +126,28 @@ class HookNotRemoved(Rule):
         # One hook on each layer in turn repeats only if the whole round over the layers does.
         chosen = next((each for each in homes if each.born >= step.start or module.index), None)
         return chosen is None or (isinstance(chosen, Item) and chosen.loop is not step and bool(chosen.home))
+
+    def _picks_layers(self, test: Value | None, step: Loop) -> bool:
+        """It asks only for a layer's type or name, so what it lets through once it lets through each time."""
+        parts = list(reachable([test], _operands)) if test else []
+        picked = [each for each in parts if _is_a_layer_or_its_name(each, step)]
+        return bool(picked) and all(self._is_steady(each, step) for each in parts if each not in picked)
+
+    def _is_steady(self, value: Value, step: Loop) -> bool:
+        trace = self.flow.trace
+        match value:
+            case Test(key=("hasattr", *_)):
+                return False
+            case Plain():
+                return bool(value.parents)
+            case Container():
+                is_changed = any(each.holder is value for each in trace.additions)
+                is_written = any(each.cell.owner is value for each in during(trace.outer_stores, step))
+                return not (is_changed or is_written) and all(type(e) is Const for e in value.members())
+            case Input():
+                is_asked = any(each.receiver is value for each in trace.calls)
+                return value.is_parameter and not (is_asked or value.has_cells or value.contents)
+        return isinstance(value, Const | External)
 
     def check_library_object(self, node: cst.Call, building: Operation) -> None:
         """It hooks itself into the model that it is given."""
@@ -153,6 +180,21 @@ class HookNotRemoved(Rule):
                         holder=holder,
                         trail=[self.mark(node, "the object's hooks are registered here")],
                     )
+
+
+def _operands(value: Value) -> Iterator[Value]:
+    if isinstance(value, Plain):
+        yield from value.parents
+    # The value of `a in b` has only `b` for a parent.
+    if isinstance(value, Test) and isinstance(value.site.node, ast.Compare):
+        yield value.site.frame.seen.get(value.site.node.left, value)
+
+
+def _is_a_layer_or_its_name(value: Value, step: Loop) -> bool:
+    loop = value.loop if isinstance(value, Item | Counter) else None
+    if loop is None or loop.start <= step.start or loop.source is None:
+        return False
+    return any(isinstance(each, Stream) and each.kind == "modules" for each in streams_in(loop.source))
 
 
 def _mentions(site: Site, *attributes: str) -> bool:

@@ -190,6 +190,7 @@ class InferenceWithGrad(Rule):
         # One `no_grad` ends all the graphs of a loop, or of a function that has none.
         report.causes.append((GRADIENTS_ON, (step.node if step else flow.scope.node)))
         report.causes += gradients_on(flow, call.site, within=flow.frame)
+        report.causes.append((GRADIENTS_ON, report.node))
 
     def _differentiates_inside(self, node: cst.Call, call: Call) -> bool:
         """It would raise with gradients off."""
@@ -269,7 +270,8 @@ class InferenceWithGrad(Rule):
             step=step,
             ask_callers=True,
         )
-        report.causes, report.aside = [self.site.statement], "a needless graph is recorded here too"
+        # A module whose layers are not known may have no weights, and record nothing.
+        report.causes, report.aside = [self.site.statement], "gradients are on here too"
         return report
 
     def _needs_no_gradients(self, model: Value) -> Answer:

@@ -219,6 +219,9 @@ class KeepingRule(Rule):
                 (GRADIENTS_ON, each.node) for each in loops if each and not flow.steps.trains(each)
             ]
             report.explains += gradients_on(flow, keep.site, within=keep.loop.frame)
+            # In a loop that trains, a `no_grad` around the call alone would end the leak.
+            calls = (site for each in graph.sources for site in each.site.stack())
+            report.explains += [(GRADIENTS_ON, each.node) for each in calls if each.time > keep.loop.start]
         return report
 
     def _shared_causes(self, keep: Keep, graph: Graph, holder: cst.CSTNode | None) -> Iterator[Hashable]:

@@ -4,8 +4,8 @@ With `retain_graph=True` the activations outlive the backward pass, and are stil
 step's forward pass makes its own, which raises the peak. It is needed only when a second backward pass
 runs through the same graph. It is a suspect where code that was not followed may share a graph with another
 backward pass of the same step, or between the rounds of a loop that steps no optimizer. It is one too for a
-[small model](../analysis.md#small-models). Several in one step are one
-finding.
+[small model](../analysis.md#small-models), and for a loss that an inner loop adds up, if the total is reset
+before the next forward pass. Several in one step are one finding.
 
 `backward(create_graph=True)` leaves in each `.grad` a graph that leads back to its own parameter. Unless
 `.grad` is set to `None`, that cycle is never freed. `torch.autograd.grad` makes no such cycle.
@@ -52,7 +52,7 @@ from torchmemlint.analysis.flow.steps import Step, during, repetition
 from torchmemlint.analysis.values.base import Loop, Over, Role, Site, Value
 from torchmemlint.analysis.values.data import Alias, Carried, Const, Input, Plain, Result, Tensor, constant
 from torchmemlint.analysis.values.objects import Instance, Network, Optimizer
-from torchmemlint.analysis.values.trace import Backward
+from torchmemlint.analysis.values.trace import Backward, Store
 from torchmemlint.findings import Fix
 from torchmemlint.knowledge.torch_operations import Effect
 from torchmemlint.rules.edits import Editor
@@ -134,7 +134,11 @@ class RetainedGraph(Rule):
                 is_followed and not is_in_sight,
                 "the next backward pass may share a part that was not followed",
             )
-            & unless(is_small_graph(live), SMALL_GRAPH),
+            & unless(is_small_graph(live), SMALL_GRAPH)
+            & unless(
+                self._is_dropped_in_time(backward, live, loop),
+                "its total is started afresh before the next forward pass",
+            ),
             cost="the activations stay through the next forward pass, which raises the peak",
             help="remove `retain_graph=True`",
             step=loop,
@@ -146,6 +150,27 @@ class RetainedGraph(Rule):
         # Several in one step are one habit.
         report.causes, report.aside = [(self.code, loop.node)], "a graph is also retained here"
         report.follows_from = [(SHARED_GRAPH, loop.node), *([] if is_in_sight else [SHARED_GRAPH])]
+
+    def _is_dropped_in_time(self, backward: Backward, live: list[Value], loop: Loop) -> bool:
+        """An inner loop makes the graph part by part, and what holds all of it is reset before that loop."""
+        passes = [each for each in live if isinstance(each, Result)]
+        first = min(passes or live, key=lambda each: each.born)
+        inner = next((each for each in first.site.loops() if each.outer is loop), None)
+        if inner is None or not (inner.frame is backward.site.frame is loop.frame):
+            return False
+        if not all(inner.spans(each.born) for each in passes):
+            return False
+        trace, variables = self.flow.trace, loop.frame.cells.values()
+        stores = [Store(site, cell, value) for cell in variables for site, value in cell.history if value]
+        stores = during([*stores, *trace.outer_stores], loop)
+        reset = {
+            each.cell for each in stores if each.site.time < inner.start and not each.site.conditions(loop)
+        }
+        # What the inner loop binds holds only its last part, unless the parts are chained.
+        whole = (each for each in stores if each.cell in inner.carried or each.site.time > inner.end)
+        held = [each.value for each in whole if each.cell not in reset]
+        held += [each.value for each in trace.additions if each.holder.born < loop.start]
+        return spread((each, True) for each in held).keys().isdisjoint(live)
 
     def _updates(self, loop: Loop) -> bool:
         """It steps an optimizer, or has a gradient scaler do so."""

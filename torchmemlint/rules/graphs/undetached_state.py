@@ -39,7 +39,7 @@ def train(model, batches, criterion, optimizer):
 ## Fix
 
 Detaches recurrent state, member by member for a tuple, where the step begins. That is unsafe, as gradients
-no longer reach earlier steps.
+no longer reach earlier steps. There is no fix for a state that is an entry of a dict or a list.
 
 Detaches what goes into a running statistic, which is safe under the conditions of TML101. There is no fix if
 the module's output is computed from it.
@@ -93,13 +93,14 @@ class UndetachedState(KeepingRule):
         """One statement may carry several states on, as in `h, c = cell(x, (h, c))`."""
         holder = self._target(node, keep)
         state = self._named(holder, keep)
+        what = f"each entry of {state}" if self._is_an_entry(node, keep) else state
         report = self.report_graph(
             node,
             keep,
             graph,
             f"{state} {_CHAINS}",
             when=self._chains(keep, graph),
-            help=f"detach {state} where each step begins",
+            help=f"detach {what} where each step begins",
             holder=holder,
             fix=lambda editor: self._cut(editor, node, states),
         )
@@ -134,6 +135,13 @@ class UndetachedState(KeepingRule):
         own = (each for each in assigned if self.syntax.source_of(each) is keep.site.node)
         return next(own, store_in(node).holder)
 
+    def _is_an_entry(self, node: cst.CSTNode, keep: Keep) -> bool:
+        """As in `out, states[key] = ...`, where `_target` gives `states`."""
+        assigned = targets(node) if isinstance(node, cst.Assign) else []
+        holder = self._target(node, keep)
+        is_indexed = any(isinstance(each, cst.Subscript) and each.value is holder for each in assigned)
+        return is_indexed and not keep.in_place
+
     def _chains(self, keep: Keep, graph: Graph) -> Answer:
         """A module may collect values for its user, who takes them and starts it afresh."""
         flow, module = self.flow, self.flow.run.instance
@@ -166,6 +174,8 @@ class UndetachedState(KeepingRule):
         else:
             return None
         if not named or not self.flow.is_at(node, states[0].site) or any(map(_is_a_record, states)):
+            return None
+        if any(self._is_an_entry(node, each) for each in states):
             return None
         code = "\n".join(_detaching(name, keep, editor.indent_unit) for name, keep in named.items())
         return editor.fix("detach the state where the step begins", editor.insert_first(step, code))

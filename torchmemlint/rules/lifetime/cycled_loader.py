@@ -48,7 +48,7 @@ from torchmemlint.analysis.flow.answers import YES
 from torchmemlint.analysis.flow.steps import is_loader, streams_in
 from torchmemlint.analysis.values.base import Value
 from torchmemlint.analysis.values.data import Item, Member
-from torchmemlint.analysis.values.objects import Stream
+from torchmemlint.analysis.values.objects import External, Stream
 from torchmemlint.findings import Fix
 from torchmemlint.project.modules import Scope
 from torchmemlint.rules.edits import Editor
@@ -76,9 +76,13 @@ class CycledLoader(Rule):
             if when != YES and self._gives_iterables(source):
                 continue
             loops = (each for each in self.flow.trace.loops if each.source)
+            # In `map(cycle, loaders)`, no argument is the loader.
+            is_mapped = any(isinstance(self.flow.value(each.value), External) for each in node.args[:1])
+            given = node.args[-1].value if node.args else None
+            loader = f"each loader in {self.quoted(given)}" if is_mapped else self.quoted(given)
             self.report(
                 node,
-                f"`cycle` keeps every batch that {self.quoted(node.args[0].value)} gives",
+                f"`cycle` keeps every batch that {loader} gives",
                 when=when,
                 step=next((each for each in loops if cycle in streams_in(each.source)), None),
                 fix=partial(self._start_again, node=node, source=source),

@@ -1,0 +1,161 @@
+"""A finding's help and trail name the change that ends the leak and leaves the training as it was."""
+
+import pytest
+from analysis_support import check
+from oracle.programs import BATCHES, Program
+from oracle.running import run
+
+START = f"""
+import collections, contextlib, itertools, random, torch
+
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+loader = torch.utils.data.DataLoader(torch.randn({BATCHES}, 4))
+"""
+UPDATE = """
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+"""
+REPLAY = f"""{START}
+Entry = collections.namedtuple("Entry", "x priority")
+memory = []
+for x in loader:
+    memory.append(Entry(x, model(x).abs().sum()))
+    entry = max(memory, key=lambda each: each.priority.item())
+    loss = model(entry.x).square().sum(){UPDATE}"""
+PENALTIES = f"""{START}
+penalties = []
+for x in loader:
+    out = model(x)
+    penalties.append(out.square().sum())
+    loss = out.mean() + sum(penalties[-1:]){UPDATE}"""
+
+
+def leaks(text):
+    return run(Program({"main.py": text})).leaks
+
+
+def weights(text):
+    names = {}
+    exec(text, names)
+    return names["model"].weight.tolist()
+
+
+def marked(text, finding, label):
+    return [text.split("\n")[each.span.line - 1].strip() for each in finding.trail if label in each.label]
+
+
+@pytest.mark.parametrize(
+    ("text", "advised", "harmful"),
+    [(REPLAY, "detach", "empty"), (PENALTIES, "empty", "detach")],
+    ids=["replay", "terms"],
+)
+def test_only_the_remedy_that_keeps_the_training_is_advised(text, advised, harmful):
+    holder = "memory" if text is REPLAY else "penalties"
+    remedies = {
+        "empty": f"{text}    {holder}.clear()\n",
+        "detach": text.replace(".sum())", ".sum().detach())"),
+    }
+    (finding,) = check(text)
+    assert advised in finding.help
+    assert harmful not in finding.help
+    assert leaks(text)
+    assert not leaks(remedies[advised])
+    assert weights(remedies[advised]) == weights(text) != weights(remedies[harmful])
+
+
+def test_both_remedies_have_their_condition_where_the_use_of_the_entries_is_not_known():
+    text = REPLAY.replace("max(memory, key=lambda each: each.priority.item())", "random.choice(memory)")
+    (finding,) = check(text.replace("model(entry.x)", "model(entry.x * entry.priority)"))
+    assert finding.help.startswith("if later updates replay its entries, detach")
+
+
+def test_a_state_in_a_dict_is_not_detached_as_a_whole():
+    text = """
+import torch
+
+class Service:
+    def __init__(self):
+        self.rnn, self.states = torch.nn.GRU(4, 4), {}
+
+    def feed(self, key, x):
+        out, self.states[key] = self.rnn(x, self.states.get(key))
+        return out.sum().item()
+
+service, level = Service(), 0
+for step in range(100000):
+    level += service.feed("odd" if step % 2 else "even", torch.randn(9, 4))
+"""
+    (finding,) = check(text)
+    assert finding.help == "detach each entry of `self.states` where each step begins"
+    assert finding.fix is None
+
+
+def test_another_member_of_the_output_in_the_same_holder_is_marked():
+    text = """
+import torch
+
+def train(model, loader):
+    table = torch.zeros(3, 100000)
+    for step, (x, y) in enumerate(loader):
+        logits, scores = model(x)
+        loss = torch.nn.functional.cross_entropy(logits, y)
+        loss.backward()
+        table[0, step] = scores.argmax()
+        table[1, step] = scores[0, 1]
+        table[2, step] = loss
+"""
+    (finding,) = check(text)
+    assert marked(text, finding, "may keep the same graph") == ["table[1, step] = scores[0, 1]"]
+
+
+def test_the_line_that_fills_a_kept_record_is_marked():
+    text = f"""{START}
+rows = []
+for x in loader:
+    row = {{}}
+    loss = model(x).mean(){UPDATE}
+    row["size"] = len(x)
+    row["loss"] = loss
+    rows.append(row)
+"""
+    (finding,) = check(text)
+    assert marked(text, finding, "to detach") == ['row["loss"] = loss']
+
+
+def test_the_graph_is_made_at_the_call_of_the_outermost_module():
+    text = f"""{START}
+class Net(torch.nn.Module):
+    def forward(self, x):
+        return model(x)
+
+def main():
+    net, kept = Net(), []
+    for x in loader:
+        out = net(x)
+        out.sum().backward()
+        kept.append(out)
+
+main()
+"""
+    (finding,) = check(text)
+    assert marked(text, finding, "is made here") == ["out = net(x)"]
+
+
+def test_one_line_has_no_other_lines():
+    text = f"""{START}
+import operator
+
+sums = (0.0, 0.0)
+for x in loader:
+    sums = tuple(map(operator.add, sums, (model(x).mean(), model(x).std())))
+"""
+    (finding,) = check(text)
+    assert "other marked lines" not in finding.help
+
+
+def test_a_mapped_cycle_names_the_loaders():
+    (finding,) = check(f"{START}loaders = [loader]\nstreams = list(map(itertools.cycle, loaders))\n")
+    assert finding.message == "`cycle` keeps every batch that each loader in `loaders` gives"
