@@ -25,6 +25,14 @@ def plain_training():
             optimizer.step()
 
 
+def calls_whose_graphs_no_backward_pass_uses():
+    model = nn.Linear(4, 4)
+    for _ in range(120):
+        model(torch.ones(4))
+        for _ in range(200):
+            pass
+
+
 def transforms_that_are_modules():
     transform, task = nn.Tanh(), Task()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import math
+import operator
 import time
 import weakref
 from collections.abc import Callable
@@ -51,6 +52,8 @@ _SECONDS_FOR_PROBES, _SHARE_FOR_PROBES = 0.3, 0.005
 _SURVEYS_NEEDED, _SECONDS_A_SURVEY = 2, 1
 # A backward pass at every step cannot be what older graphs are kept for.
 _STEPS_OF_A_RARE_PASS, _MOST_GRAPH_WALKS = 2, 32
+# A study's row is a list's slot, with its spare room, and two to six small objects.
+_BYTES_OF_A_SLOT, _MOST_BYTES_OF_A_ROW = 9, 300
 _numbers = itertools.count()
 
 
@@ -91,6 +94,7 @@ class Recording:
         self._surveyed_at = self._surveys = 0
         # What censuses have left on the heap themselves.
         self._own = Counters()
+        self._study_rows = 0
         self._next_probe = self._probing = 0.0
         self._backward_sites: dict[object, int] = {}
         self._graph_walks = 0
@@ -196,7 +200,7 @@ class Recording:
     def _record(self, census: Census, counters: Counters, arguments: Any, was_traced: bool) -> None:
         self._earlier, loop = census.for_the_next(), self.loop
         self._last, self._owed = loop.steps, max(self._owed - 1, 0)
-        counters = Counters(*(read - own for read, own in zip(counters, self._own, strict=True)))
+        counters = Counters(*map(operator.sub, counters, self._own))
         balance = Balance(
             loop.steps, counters, census.total(), loop.work, len(self._followed), len(loop.shapes)
         )
@@ -205,7 +209,7 @@ class Recording:
             left = books.beyond_its_pace(self.history.balances, balance)
             self._own = self._own._replace(heap=self._own.heap + left)
             balance = balance._replace(counters=counters._replace(heap=counters.heap - left))
-        self.history.add(balance, census.holders)
+        self.history.add(self._without_the_study(balance), census.holders)
         self._garbage_classes.update(
             {(GARBAGE, label): weakref.ref(type(items[0])) for label, items in census.garbage.items()}
         )
@@ -218,6 +222,16 @@ class Recording:
         ]
         self.largest = sorted(sizes, key=lambda entry: -entry[1])[:_MOST_LARGEST]
         self._peak.census_taken(census)
+
+    def _without_the_study(self, balance: Balance) -> Balance:
+        """A study that waits in vain for a backward pass gains rows at every step."""
+        before, self._study_rows = self._study_rows, self._peak.studies.rows
+        if (rows := self._study_rows - before) <= 0 or not self.history.balances:
+            return balance
+        gained = max(books.in_small_objects(self.history.balances[-1], balance), 0)
+        own = Counters(heap=rows * _BYTES_OF_A_SLOT, small_objects=min(gained, rows * _MOST_BYTES_OF_A_ROW))
+        self._own = Counters(*map(operator.add, self._own, own))
+        return balance._replace(counters=Counters(*map(operator.sub, balance.counters, own)))
 
     def _attribute(self) -> None:
         self.growing = growing(self.history, self._least)

@@ -40,6 +40,10 @@ class Studies:
         self._site: object = None
         self._may_repeat = False
 
+    @property
+    def rows(self) -> int:
+        return self.current.rows + len(self._recorder.ledger.freed or ()) if self.current else 0
+
     def begin(self, phase: str, seconds: float, traces_lines: bool) -> None:
         """Or goes on for longer. Lines are traced for `seconds`."""
         if self.current is None and self._recorder.source:

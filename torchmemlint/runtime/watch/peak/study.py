@@ -72,6 +72,10 @@ class Study(Listener):
     def is_full(self) -> bool:
         return len(self._calls) + len(self._nodes) > _MOST_ROWS
 
+    @property
+    def rows(self) -> int:
+        return sum(map(len, (self._calls, self._nodes, self._lines, self._stages, *self._sightings.values())))
+
     def now(self) -> int:
         return time.time_ns() - self._began
 
