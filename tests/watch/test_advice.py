@@ -378,18 +378,30 @@ def test_results_that_are_moved_off_the_device_leave_the_predicted_peak(monkeypa
     [
         (lambda x: functional.mse_loss(x, x.detach() + 1) + x.abs().mean(), "divide the loss by 2"),
         (lambda x: functional.mse_loss(x, x.detach() + 1, reduction="sum"), "so do not divide it"),
-        (lambda x: x.square().sum(0).mean(), "except for any sum over the batch in it"),
-        (lambda x: x.square().mean() * len(x), "except for any sum over the batch in it"),
-        (lambda x: x.square().sum() / len(x), "except for any sum over the batch in it"),
+        (lambda x: x.square().sum(0).mean(), "except for any sum over the batch that is not then divided"),
+        (lambda x: x.square().mean() * len(x), "except for any sum over the batch that is not then divided"),
+        (lambda x: x.square().sum() / len(x), "except for any sum over the batch that is not then divided"),
     ],
 )
 def test_only_a_mean_is_divided_when_it_is_accumulated(loss_of, words):
     net, batch = Block(), torch.randn(1000, 32)
     setting = kinds(advised(lambda: [loss_of(net(batch)).backward() for _ in range(2)]))["batch"].setting
-    assert setting.endswith(words)
+    assert words in setting
     if "except" not in words:
         parts = sum(loss_of(net(half)) / (2 if "by 2" in words else 1) for half in batch.chunk(2))
         torch.testing.assert_close(parts, loss_of(net(batch)))
+
+
+def test_passes_that_reach_no_weight_are_not_accumulated():
+    def attack(rows):
+        for _ in range(2):
+            x = torch.randn(rows, 32, requires_grad=True)
+            torch.autograd.grad(net(x).square().mean(), x)
+
+    net = Block()
+    remedy = kinds(advised(lambda: attack(4000)))["batch"]
+    assert remedy.setting.startswith("make batches of 2,000")
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: attack(2000)), rel=0.15)
 
 
 @pytest.mark.parametrize(

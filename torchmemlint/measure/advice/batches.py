@@ -18,6 +18,8 @@ from torchmemlint.measure.watch.places import place
 from torchmemlint.measure.watch.results import Learning, Place
 from torchmemlint.runtime.watch.peak.timeline import Call
 
+_SUMS = "any sum over the batch that is not then divided by the batch's size"
+
 
 class _Evaluation(NamedTuple):
     """A call that is no part of training, with the most bytes that are alive until the next."""
@@ -45,6 +47,9 @@ def smaller_batch(run: Run) -> Iterator[Change]:
         caveat = "batch norm sees fewer samples"
     else:
         learning, caveat = "no", "not so if the loss compares samples"
+    if not course.optimizers and not any(it.role == "gradients" for it in run.training.blocks):
+        yield from _without_accumulation(batch, learning, caveat)
+        return
     carrying = "; each part carries its own state from step to step" * _carries_state(run.training)
     # Only a divisor leaves as many samples in each step.
     for times in (it for it in range(2, batch + 1) if batch % it == 0):
@@ -56,6 +61,14 @@ def smaller_batch(run: Run) -> Iterator[Change]:
             learning,
             caveat,
         )
+
+
+def _without_accumulation(batch: int, learning: Learning, caveat: str) -> Iterator[Change]:
+    """The backward passes reach no weight, as in an attack or an attribution."""
+    for smaller in _halves(batch):
+        title = f"a batch of {smaller:,} in place of {batch:,}"
+        setting = f"make batches of {smaller:,}; the gradients of a mean loss then grow in proportion"
+        yield Change("batch", title, setting, partial(_accumulated, smaller / batch), learning, caveat)
 
 
 def _how_to_accumulate(course: Course, batch: int, times: int) -> str:
@@ -72,7 +85,8 @@ def _how_to_accumulate(course: Course, batch: int, times: int) -> str:
     setting = f"divide {size} by {times}, and multiply {count} by it"
     if reduction == "mean":
         return setting
-    return f"{setting}; that averages the losses, so also multiply by {times} any sum over the batch in yours"
+    sums = "the loss, which is a sum" if reduction == "sum" else _SUMS
+    return f"{setting}; that averages the losses, so also multiply by {times} {sums}"
 
 
 def _how_to_accumulate_by_hand(course: Course, reduction: str | None, times: int) -> str:
@@ -84,7 +98,7 @@ def _how_to_accumulate_by_hand(course: Course, reduction: str | None, times: int
             return f"{setting}; divide the loss by {times}"
         case "sum":
             return f"{setting}; the loss is a sum, so do not divide it"
-    return f"{setting}; divide the loss by {times}, except for any sum over the batch in it"
+    return f"{setting}; divide the loss by {times}, except for {_SUMS}"
 
 
 def _carries_state(timeline: Timeline) -> bool:

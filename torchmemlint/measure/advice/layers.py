@@ -27,7 +27,7 @@ _OLDER_SWITCHES = (
     'gradient_checkpointing_enable({"use_reentrant": False})',
     '`gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": False}`',
 )
-_AT_THE_CALL = "call each as `torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)`"
+_AT_THE_CALL = "call each as `torch.utils.checkpoint.checkpoint(layer, *inputs, use_reentrant=False)`"
 _FROM_OUTSIDE = (
     "for each, set `layer.forward = "
     "functools.partial(torch.utils.checkpoint.checkpoint, layer.forward, use_reentrant=False)`"

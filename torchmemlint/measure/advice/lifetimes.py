@@ -210,6 +210,9 @@ def results_off_the_device(run: Run) -> Iterator[Change]:
         # The line that made a model's result may be a library's.
         made_at = course.own_line(call, ()) if call and block.layer is not None else block.at
         at = place(course.place(block.bound_at[-1] if block.bound_at else made_at))
+        # A copy on the host would keep its graph on the device.
+        if call and call.makes_a_graph and not course.backpropagated(call):
+            return
         if call and call.framework == "Trainer":
             # What it keeps in training is a loss or a batch, and it has no setting for those.
             if call.makes_a_graph:
