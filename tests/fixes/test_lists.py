@@ -7,6 +7,7 @@ import re
 
 import pytest
 import torch
+from gpu.presence import needs_a_gpu
 from torch import nn
 
 from torchmemlint.rules.safety import lists
@@ -61,10 +62,9 @@ LAYERS = {
 
 
 def each_of(*sets):
-    needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
     names = sorted(frozenset().union(*sets))
     return pytest.mark.parametrize(
-        "use", [pytest.param(n, marks=needs_gpu) if n == ".cuda()" else n for n in names]
+        "use", [pytest.param(n, marks=needs_a_gpu) if n == ".cuda()" else n for n in names]
     )
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
+from torchmemlint.measure.watch.climbs import GAPS_OF_A_STOP
 from torchmemlint.runtime.census.sizes import NODE_BYTES, Size
 from torchmemlint.runtime.watch.leaks import books
 from torchmemlint.runtime.watch.leaks.series import CACHED_KERNELS, Balance, Reading, Series, beyond_metrics
@@ -28,8 +29,6 @@ _DOUBTFUL_AT_ONE_PACE, _ONE_PACE = 64_000, 1.2
 _LEAST_SPACING = 1.2
 # One jump is a library that is used for the first time. From the second number on, less in all is a doubt.
 _JUMPS, _MANY_JUMPS = 2, 3
-# They have ended once the counters have been level for this many times their longest gap.
-_GAPS_OF_A_STOP = 3
 # Native growth is that of C objects if the bytes for each vary by less than this factor.
 _IN_STEP = 1.5
 # The estimate for graph nodes and tensors is scaled to the heap by the last few censuses, within these
@@ -215,7 +214,7 @@ def _in_jumps(balances: list[Balance], gain: books.Gain, least: float, fewest: i
         return None
     # Each jump lies somewhere between two censuses.
     longest_gap = max(balances[b + 1].step - balances[a].step for a, b in pairwise(jumps))
-    if balances[-1].step - balances[jumps[-1] + 1].step > _GAPS_OF_A_STOP * longest_gap:
+    if balances[-1].step - balances[jumps[-1] + 1].step > GAPS_OF_A_STOP * longest_gap:
         return None
     gained = levels[-1] - levels[jumps[0] - 1]
     rate = gained / (balances[-1].step - balances[jumps[0]].step)

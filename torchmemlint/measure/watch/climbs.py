@@ -15,13 +15,13 @@ _WOBBLE_OF_MEMBERS = 0.5
 # A gain is a rise if it is at this share of the mean rate: a list that reallocates itself has not risen.
 _LEAST_SHARE = 0.1
 # The first part of a climb is warm-up, and its last part says whether it goes on.
-_WARM_UP, _RECENT = 1 / 3, 1 / 4
+WARM_UP, _RECENT = 1 / 3, 1 / 4
 # It has slowed when its recent rate is below this share of the one before.
 _SLOWED = 0.3
 # Fewer steps without growth, or fewer members, could be chance.
 _FEWEST_QUIET_STEPS = _FEWEST_MEMBERS = 8
 # It has stopped after this many of its usual gaps without a gain, and this share of the climb.
-_GAPS_OF_A_STOP, _SHARE_OF_A_STOP = 3, 0.05
+GAPS_OF_A_STOP, _SHARE_OF_A_STOP = 3, 0.05
 # A chain of graphs never shrinks, so one with less than this share of its nodes has been dropped.
 _RESTARTED = 0.9
 
@@ -112,7 +112,7 @@ class Climb(NamedTuple):
         climb = self if self.longest_pause else self.rising()
         # It may have begun anywhere between the first two censuses, which are far apart late in a run.
         begun = Climb(climb.points[1:]) if len(climb.points) > 2 else climb
-        return begun.since(climb.points[0][0] + climb.span * _WARM_UP).mean_rate
+        return begun.since(climb.points[0][0] + climb.span * WARM_UP).mean_rate
 
     @property
     def longest_pause(self) -> int:
@@ -129,7 +129,7 @@ class Climb(NamedTuple):
         """The steps without growth that mean something."""
         growing = self._until_it_only_wobbles()
         gap = max(pace.longest_gap, growing.mean_gap)
-        return max(_GAPS_OF_A_STOP * gap, 2 * growing.longest_pause, _FEWEST_QUIET_STEPS)
+        return max(GAPS_OF_A_STOP * gap, 2 * growing.longest_pause, _FEWEST_QUIET_STEPS)
 
     def _until_it_only_wobbles(self) -> Climb:
         """A full container's size goes up and down with its members', and no such rise ends a pause."""
@@ -151,7 +151,7 @@ class Climb(NamedTuple):
         return pace.last_seen - pace.last_rise > max(self._quiet(pace), self.span * _SHARE_OF_A_STOP)
 
     def has_slowed(self, pace: Pace) -> bool:
-        late = self.after(_WARM_UP)
+        late = self.after(WARM_UP)
         early = self.until(late.points[0][0])
         # As a cache of a few keys does, it gains members ever more rarely.
         has_members = early.items_gained >= _FEWEST_MEMBERS and late.items_gained > 0

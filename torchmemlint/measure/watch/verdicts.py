@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from torchmemlint.measure.watch.climbs import Climb, climbs
+from torchmemlint.measure.watch.climbs import WARM_UP, Climb, climbs
 from torchmemlint.runtime.census.sizes import GARBAGE, Size
 from torchmemlint.runtime.watch.leaks.series import Pace, Series, beyond_metrics, is_hooks
 
@@ -252,7 +252,7 @@ def _by_its_members(growth: Growth, setting: Setting) -> Growth | None:
         return None
     if found.is_reported:
         return found
-    return replace(growth, verdict="doubt") if rest.after(1 / 3).outgrows_its_wobble else None
+    return replace(growth, verdict="doubt") if rest.after(WARM_UP).outgrows_its_wobble else None
 
 
 def _fills_in_its_members(growth: Growth) -> bool:

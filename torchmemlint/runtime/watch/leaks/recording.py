@@ -207,8 +207,7 @@ class Recording:
         # Before Python 3.12.5, `tracemalloc` never frees its stacks, and that is no growth of the program's.
         if was_traced and self.history.balances:
             left = books.beyond_its_pace(self.history.balances, balance)
-            self._own = self._own._replace(heap=self._own.heap + left)
-            balance = balance._replace(counters=counters._replace(heap=counters.heap - left))
+            balance = self._less_our_own(balance, Counters(heap=left))
         self.history.add(self._without_the_study(balance), census.holders)
         self._garbage_classes.update(
             {(GARBAGE, label): weakref.ref(type(items[0])) for label, items in census.garbage.items()}
@@ -230,6 +229,10 @@ class Recording:
             return balance
         gained = max(books.in_small_objects(self.history.balances[-1], balance), 0)
         own = Counters(heap=rows * _BYTES_OF_A_SLOT, small_objects=min(gained, rows * _MOST_BYTES_OF_A_ROW))
+        return self._less_our_own(balance, own)
+
+    def _less_our_own(self, balance: Balance, own: Counters) -> Balance:
+        """It is taken off all later readings too."""
         self._own = Counters(*map(operator.add, self._own, own))
         return balance._replace(counters=Counters(*map(operator.sub, balance.counters, own)))
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from ...census.frames import Place, is_installed, place_of, runs_users_code, stack, users_place
+from ...census.frames import Place, is_installed, place_of, runs_users_code, stack, users_place, users_stack
 from ...census.graphs import is_leaf, serial
 from ...census.literals import Source
 from ...census.references import tensor_field
@@ -117,7 +117,7 @@ class Study(Listener):
             self._see_time_first(next(tensors_of(arguments), None))
 
     def _origin(self) -> tuple[tuple[int | None, ...], str | None]:
-        callers = tuple(self._place(place_of(it)) for it in stack(sys._getframe()) if runs_users_code(it))
+        callers = tuple(self._place(place_of(it)) for it in users_stack(sys._getframe()))
         frameworks = (_FRAMEWORKS.get(it.f_globals.get("__name__", "")) for it in stack(sys._getframe()))
         return callers, next(filter(None, frameworks), None)
 
