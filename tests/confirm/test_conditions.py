@@ -3,12 +3,13 @@
 import textwrap
 
 import pytest
+from confirm.harness import write
 
 from torchmemlint.measure.confirm.judge import unless_a_use_is_due, unless_early
 from torchmemlint.measure.confirm.places import Places
 from torchmemlint.measure.confirm.records import Record
 from torchmemlint.measure.confirm.results import Judgement
-from torchmemlint.runtime.confirm.plan import Cost
+from torchmemlint.runtime.confirm.plan import Cost, Variant
 
 PROGRAM = """
 LIMIT = 3
@@ -25,9 +26,13 @@ for epoch in range(9):
 """
 
 
-def site_after(code):
+def variant_after(code, path="a.py"):
     text = PROGRAM.format(textwrap.indent(code, " " * 8))
-    return Places(text).site_on(0, "a.py", text.count("\n"))
+    return Variant(text, Places(text).site_on(0, str(path), text.count("\n")))
+
+
+def site_after(code):
+    return variant_after(code).site
 
 
 @pytest.mark.parametrize(
@@ -44,6 +49,7 @@ def site_after(code):
         ("with torch.inference_mode(step < 100):\n    aux = f(x)", ["step < 100"]),
         ("for on, _ in stages:\n    model.weight.requires_grad = on", ["on"]),
         ("for on in stages:\n    model.requires_grad_(not on)", ["on"]),
+        ("aux = (f(x) if step > 100 else aux).float()", ["step > 100"]),
         ("aux = Head()(aux)", ["self.calls > 9"]),
         ("if LIMIT > 5 or mode == 'full' or aux is None or isinstance(x, list):\n    aux = f(x)", []),
         ("aux = losses.penalty(x, step)", ["losses.penalty(x, step)"]),
@@ -72,9 +78,48 @@ def test_a_graph_whose_backward_pass_has_yet_to_come_is_not_confirmed(branch, ou
     assert unless_a_use_is_due(Judgement("grows", "", nodes_per_step=9), site, record).verdict == verdict
 
 
-def test_a_call_that_is_told_the_step_leaves_a_doubt():
-    site, record = site_after("aux = penalty(x, step)"), Record([(40, 1, Cost())])
-    assert unless_early(Judgement("none", ""), site, record).verdict == "inconclusive"
+HELPERS = """
+import torch
+calls = 0
+is_warm = False
+def count():
+    global calls, is_warm
+    calls += 1
+    if calls == 100:
+        is_warm = True
+def when_warm(value):
+    return value if is_warm else 0
+def trim(values):
+    if calls < 100:
+        values.clear()
+def delayed(function):
+    def wrapper(value):
+        return function(value) if calls > 99 else 0
+    return wrapper
+@delayed
+def decorated(value):
+    return value
+def doubled(value):
+    return value * 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "doubt"),
+    [
+        ("aux = penalty(x, step)", "`penalty(x, step)` may give"),
+        ("aux = helpers.when_warm(aux)", "`calls == 100` at"),
+        ("aux = aux if helpers.is_warm else 0", "`calls == 100` at"),
+        ("helpers.trim(total)", "`calls < 100` at"),
+        ("aux = helpers.decorated(aux)", "`calls > 99` at"),
+        ("aux = helpers.doubled(aux)", None),
+    ],
+)
+def test_a_warm_up_in_another_file_leaves_a_doubt(tmp_path, code, doubt):
+    (tmp_path / "helpers.py").write_text(HELPERS)
+    variant = variant_after(f"import helpers\nhelpers.count()\n{code}", tmp_path / "a.py")
+    found = unless_early(Judgement("none", ""), variant, Record([(40, 1, Cost())]))
+    assert (found.verdict, (doubt or "") in found.reason) == ("inconclusive" if doubt else "none", True)
 
 
 @pytest.mark.parametrize(
@@ -87,8 +132,18 @@ def test_a_call_that_is_told_the_step_leaves_a_doubt():
         ("total = 0.0", {True: 1}, "inconclusive"),
     ],
 )
-def test_a_refutation_needs_some_steps_after_each_outcome(branch, first_steps, verdict):
+def test_a_refutation_needs_some_steps_after_each_outcome(tmp_path, branch, first_steps, verdict):
     outcomes = {(0, outcome): step for outcome, step in first_steps.items()}
     record = Record([(40, 1, Cost())], outcomes=outcomes)
-    site = site_after(f"if step > n:\n    {branch}")
-    assert unless_early(Judgement("none", ""), site, record).verdict == verdict
+    variant = variant_after(f"if step > n:\n    {branch}", tmp_path / "a.py")
+    assert unless_early(Judgement("none", ""), variant, record).verdict == verdict
+
+
+def test_a_warm_up_in_a_callers_caller_leaves_a_doubt(tmp_path):
+    text = "kept = []\ndef keep(value):\n    kept.append(value)\n"
+    main = "from engine import log\nfor step in steps:\n    log(f() if step > 100 else 0)\n"
+    engine = "from store import keep as remember\ndef log(loss):\n    remember(loss)\n"
+    write(tmp_path, {"store.py": text, "engine.py": engine, "main.py": main})
+    variant = Variant(text, Places(text).site_on(0, str(tmp_path / "store.py"), 3))
+    found = unless_early(Judgement("none", ""), variant, Record([(40, 1, Cost())]))
+    assert (found.verdict, "`step > 100` at" in found.reason) == ("inconclusive", True)

@@ -12,7 +12,7 @@ from confirm.harness import ENVIRONMENT, confirm, is_gone, wait_until, write
 ENDLESS = """
     import atexit, signal
     import torch
-    from steps import evaluate, score
+    from steps import evaluate, score, warmed
 
     def save(*_):
         open("checkpoint", "w").write("overwritten")
@@ -22,7 +22,7 @@ ENDLESS = """
     signal.signal(signal.SIGINT, save)
     model, teacher = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)
     getattr(teacher, "_".join(["requires", "grad", ""]))(False)
-    total, late, targets, unseen = 0, 0, [], []
+    total, late, later, targets, unseen = 0, 0, 0, [], []
     try:
         for step in range(1, 10**9):
             x = torch.randn(32, 64)
@@ -33,6 +33,7 @@ ENDLESS = """
             score(model, x)
             unseen.append(bytearray(200_000))
             late += loss if step > 100 else 0
+            later += warmed(loss)
             print("step", step)
         evaluate(model, [])
     finally:
@@ -49,6 +50,9 @@ STEPS = """
         total = 0
         for x in loader:
             total += model(x)
+
+    def warmed(value):
+        return value if len(spreads) > 100 else 0
 """
 
 
@@ -57,7 +61,7 @@ def endless(tmp_path_factory):
     folder = tmp_path_factory.mktemp("endless")
     write(folder, {"train.py": ENDLESS, "steps.py": STEPS, "checkpoint": "precious"})
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
-    lines = ("--at", "steps.py:5", "--at", "steps.py:10", "--at", "train.py:23")
+    lines = ("--at", "steps.py:5", "--at", "steps.py:10", "--at", "train.py:23", "--at", "train.py:24")
     outcome = confirm(
         folder, "train.py", *lines, "--keep-writes", "--steps", 30, "--run", sys.executable, "train.py"
     )
@@ -84,9 +88,10 @@ def test_a_model_frozen_out_of_sight_refutes_the_finding(endless):
     assert result["payload"]["host_bytes_per_step"] == 32 * 64 * 4
 
 
-def test_a_line_is_not_refuted_during_its_warm_up(endless):
-    result = endless.outcome.result("train.py", 23)
-    assert (result["verdict"], "`step > 100`" in result["reason"]) == ("inconclusive", True)
+@pytest.mark.parametrize(("line", "cause"), [(23, "`step > 100`"), (24, "`len(spreads) > 100` at steps.py")])
+def test_a_line_is_not_refuted_during_its_warm_up(endless, line, cause):
+    result = endless.outcome.result("train.py", line, code=None)
+    assert (result["verdict"], cause in result["reason"]) == ("inconclusive", True)
 
 
 def test_a_line_that_never_ran_is_inconclusive(endless):

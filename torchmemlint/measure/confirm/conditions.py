@@ -1,6 +1,6 @@
 """Finds the conditions that may change what a statement is given, later in a run: a warm-up's end, say.
 
-Values are followed by name through the statement's file. Where that is unclear, a condition counts.
+Values are followed by name, through one file or several. Where that is unclear, a condition counts.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import builtins
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -20,7 +20,7 @@ _Key = tuple[ast.AST | None, str]
 
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 # No tensor comes through these calls.
-_NUMBERS = ("item", "tolist", "float", "int", "len")
+_NUMBERS, _NUMBER_METHODS = ("float", "int", "len"), ("item", "tolist", "size", "numel")
 # These ask what kind of thing a value is, which the passing of steps does not change.
 _KINDS = ("isinstance", "hasattr", "callable", "is_tensor", "is_available", "dim")
 # These may act on any tensor, under any name.
@@ -28,14 +28,17 @@ _SWITCHES = ("requires_grad", "requires_grad_", "set_grad_enabled")
 
 
 class Conditions:
-    def __init__(self, tree: ast.Module, parents: Mapping[ast.AST, ast.AST]) -> None:
+    def __init__(self, tree: ast.Module) -> None:
+        """Its body may be the modules of several files, whose top-level names are then taken as one."""
         self._tree = tree
-        self._parents = parents
+        self._parents = parents = {it: node for node in ast.walk(tree) for it in ast.iter_child_nodes(node)}
         self._reads = cache(self._find_reads)
-        self._bindings: dict[_Key, list[ast.AST]] = defaultdict(list)
+        self._bindings = {(self._scope(node), _name(node)) for node in parents if _is_bound(node)}
         for node in parents:
-            if _is_bound(node):
-                self._bindings[self._scope(node), _name(node)].append(node)
+            if isinstance(node, (ast.Global, ast.Nonlocal)):
+                self._bindings -= {(self._scope(node), name) for name in node.names}
+        self._parameters = {(self._scope(it), it.arg) for it in parents if isinstance(it, ast.arg)}
+        self._aliases = {it.asname: it.name for it in parents if isinstance(it, ast.alias) and it.asname}
         self._calls: dict[str, list[ast.Call]] = defaultdict(list)
         self._writers: dict[_Key, list[ast.AST]] = defaultdict(list)
         self._stores: dict[_Key, list[ast.AST]] = defaultdict(list)
@@ -44,12 +47,11 @@ class Conditions:
             self._index(node)
 
     def feeding(self, statement: ast.stmt) -> tuple[Condition, ...]:
-        """Those on the way to the statement are left out: it has been seen to run."""
-        on_the_way = set(self._guards(statement))
-        switches = (node for node in self._parents if _name(node) in _SWITCHES)
-        seen = self._behind([statement, *map(self._statement_of, switches)], on_the_way)
+        if stores_numbers(statement):
+            return ()
+        seen = self._bearing_on(statement)
         parts = self._turning_parts(seen)
-        of_uses = self._turning_parts(self._guards_of_uses(statement) - on_the_way)
+        of_uses = self._turning_parts(self._guards_of_uses(statement) - set(self._guards(statement)))
         nearest = sorted(parts | of_uses, key=lambda it: (abs(extent(it)[0] - statement.lineno), extent(it)))
         calls = {part for node in seen for part in _evaluated(node) if self._may_hide_a_condition(part)}
         awaited = {it: self._awaited(it, seen) for it in parts}
@@ -64,6 +66,17 @@ class Conditions:
             ),
         )
 
+    def anywhere(self, statement: ast.stmt) -> Iterator[tuple[ast.AST, ast.AST]]:
+        """Each with its file's module. Those that the statement's values lead to come first."""
+        for seen in (self._behind([statement], set(self._guards(statement))), self._bearing_on(statement)):
+            for part in sorted(self._turning_parts(seen), key=extent):
+                yield next(it for it in self._ancestors(part) if isinstance(it, ast.Module)), part
+
+    def _bearing_on(self, statement: ast.stmt) -> set[ast.AST]:
+        """The guards on the way to the statement are left out: it has been seen to run."""
+        switches = (self._statement_of(node) for node in self._parents if _name(node) in _SWITCHES)
+        return self._behind([statement, *switches], set(self._guards(statement)))
+
     def _behind(self, pending: list[ast.AST], left_out: set[ast.AST]) -> set[ast.AST]:
         """These statements, and all that bear on them but for the guards that are left out."""
         seen: set[ast.AST] = set()
@@ -71,7 +84,7 @@ class Conditions:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
                 pending += (guard for guard in self._guards(node) if guard not in left_out)
-                pending += self._sources(node)
+                pending += (source for source in self._sources(node) if source not in seen)
         return seen
 
     def _turning_parts(self, statements: set[ast.AST]) -> set[ast.AST]:
@@ -92,25 +105,46 @@ class Conditions:
     def _index(self, node: ast.AST) -> None:
         written: list[ast.AST] = []
         if isinstance(node, ast.Call):
-            self._calls[_name(node.func)].append(node)
+            for name in self._callees(node):
+                self._calls[self._aliases.get(name, name)].append(node)
             if isinstance(self._parents[node], ast.Expr) and not hasattr(builtins, _name(node.func)):
                 written = [getattr(node.func, "value", node.func), *node.args]
         elif isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)):
             written = [node]
             for key in self._keys(node):
                 self._stores[key].append(node)
-        elif isinstance(node, ast.Return) and isinstance(function := self._scope(node), FUNCTIONS):
-            for name in self._names_of(function):
-                self._writers[None, name].append(node)
-        for key in (key for part in written for key in self._keys(part)):
+        keys = {key for part in written for key in self._keys(part)}
+        for key in (*keys, *((None, name) for name in self._changed_by(node, written, keys))):
             self._writers[key].append(self._statement_of(node))
+
+    def _callees(self, call: ast.Call) -> list[str]:
+        if _name(call.func) != "__init__":
+            return [_name(call.func)]
+        return [
+            _name(base) for it in self._ancestors(call) if isinstance(it, ast.ClassDef) for base in it.bases
+        ]
+
+    def _changed_by(self, node: ast.AST, written: list[ast.AST], keys: set[_Key]) -> Iterator[str]:
+        """The functions and classes whose results or effects it is a part of."""
+        if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+            yield node.name
+        is_a_result = isinstance(node, (ast.Return, ast.Yield, ast.YieldFrom))
+        is_an_effect = bool(written) and not isinstance(node, ast.Name)
+        if (is_a_result or is_an_effect) and isinstance(function := self._scope(node), FUNCTIONS):
+            if is_a_result or keys & self._parameters:
+                yield from self._names_of(function)
+            if any(_name(it) == "self" for part in written for it in ast.walk(part)):
+                yield _name(self._parents[function])
 
     def _sources(self, node: ast.AST) -> Iterator[ast.AST]:
         """What writes the values that it reads, what sets its mode, and what calls its function."""
         yield from (owner for owner in self._ancestors(node) if isinstance(owner, ast.With))
         for key in self._reads(node):
             yield from self._writers[key]
-            yield from self._writers[None, key[1]] if key[0] is self._tree else ()
+            # Another file may know a top-level name as an attribute, or by an alias.
+            if key[0] in (None, self._tree):
+                name = self._aliases.get(key[1], key[1])
+                yield from (*self._writers[None, name], *self._writers[self._tree, name])
         if isinstance(function := self._scope(node), FUNCTIONS):
             for name in self._names_of(function):
                 yield from map(self._statement_of, self._calls[name])
@@ -131,8 +165,11 @@ class Conditions:
 
     def _names_of(self, function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[str]:
         owner = self._parents[function]
-        is_implicit = isinstance(owner, ast.ClassDef) and function.name in ("forward", "__call__", "__init__")
-        return [function.name, _name(owner)] if is_implicit else [function.name]
+        if not isinstance(owner, ast.ClassDef):
+            return [function.name]
+        if function.name.endswith("__"):
+            return [owner.name]
+        return [function.name, owner.name] if function.name == "forward" else [function.name]
 
     def _guards(self, node: ast.AST) -> Iterator[ast.AST]:
         """The statements that decide whether it runs."""
@@ -232,6 +269,17 @@ class Conditions:
         return next(it for it in (node, *self._ancestors(node)) if isinstance(it, ast.stmt))
 
 
+def stores_numbers(statement: ast.stmt) -> bool:
+    """Apart from its holder it reads only numbers, so that no later step can give it a tensor."""
+    holder: ast.AST
+    match statement:
+        case ast.AugAssign(holder) | ast.Assign([holder]) | ast.Expr(ast.Call(holder, [_, *_])):
+            parts = list(_evaluated(statement))
+            names = {_name(it) for it in parts if isinstance(it, (ast.Name, ast.Attribute))}
+            return any(map(_gives_a_number, parts)) and names <= set(map(_name, ast.walk(holder)))
+    return False
+
+
 def _name(node: Any) -> str:
     names = (getattr(node, field, None) for field in ("id", "attr", "arg", "name"))
     return next(filter(None, names), "")
@@ -247,10 +295,18 @@ def _evaluated(statement: ast.AST) -> Iterator[ast.AST]:
     while pending:
         if not isinstance(node := pending.pop(), ast.stmt):
             yield node
-            if not (isinstance(node, ast.Call) and _name(node.func) in _NUMBERS):
+            if not _gives_a_number(node):
                 pending += ast.iter_child_nodes(node)
 
 
+def _gives_a_number(node: ast.AST) -> bool:
+    """The builtin `float` does, and a tensor's method of that name does not."""
+    if not isinstance(node, ast.Call):
+        return False
+    return _name(node.func) in (_NUMBERS if isinstance(node.func, ast.Name) else _NUMBER_METHODS)
+
+
+@cache
 def _may_skip_the_rest(statement: ast.stmt) -> bool:
     exits = (node for node in ast.walk(statement) if isinstance(node, (ast.Return, ast.Continue)))
     return isinstance(statement, ast.If) and any(exits)

@@ -6,18 +6,20 @@ import statistics
 from dataclasses import replace
 
 from torchmemlint.measure.confirm.claims import GRAPH
+from torchmemlint.measure.confirm.neighbours import unfollowed
 from torchmemlint.measure.confirm.records import Evidence, Record, median_slope
 from torchmemlint.measure.confirm.results import Judgement, Rate
 from torchmemlint.measure.confirm.slopes import judge_slope, leak_in, payload, why_flat
 from torchmemlint.measure.units import duration, size
 from torchmemlint.runtime.census.sizes import Size
-from torchmemlint.runtime.confirm.plan import FEWEST_READINGS, Cost, Site
+from torchmemlint.runtime.confirm.plan import FEWEST_READINGS, Cost, Site, Variant
 
 # Less time than this is lost in the cost of measuring it, or does not matter.
 _LEAST_SECONDS, _LEAST_SHARE_OF_A_STEP = 20e-6, 0.005
 # An allocator that reuses the blocks of a growing tensor reserves at most the old one and the new.
 _BLOCKS_OF_A_COPY = 2
-_STOPPED = "This holds for the first {} steps; a warm-up in another file may end later."
+_TO_THE_END = "use --run, with enough --steps for the program to end"
+_STOPPED = "This holds for the first {} steps; a warm-up in an installed package may end later."
 
 
 def judge(evidence: Evidence) -> Judgement:
@@ -41,22 +43,28 @@ def judge(evidence: Evidence) -> Judgement:
     return Judgement("inconclusive", f"the line ran in only {count} of the {needed} steps needed")
 
 
-def unless_early(refutation: Judgement, site: Site, record: Record) -> Judgement:
+def unless_early(refutation: Judgement, variant: Variant, record: Record) -> Judgement:
     """A run that was cut short refutes nothing while a condition that feeds the line has yet to turn."""
     last_step = record.readings[-1][0] if record.readings else 0
+    if doubt := _awaited(variant.site, record, last_step):
+        return Judgement("inconclusive", f"{refutation.reason} so far, but {doubt}")
+    if doubt := unfollowed(variant):
+        return Judgement("inconclusive", f"{refutation.reason} so far, but {doubt}; {_TO_THE_END}")
+    return replace(refutation, assumptions=(*refutation.assumptions, _STOPPED.format(last_step)))
+
+
+def _awaited(site: Site, record: Record, last_step: int) -> str | None:
     # One that has been evaluated is the likelier cause.
     evaluated = {number for number, _ in record.outcomes}
     for number, condition in sorted(enumerate(site.conditions), key=lambda it: it[0] not in evaluated):
         if condition.is_hidden:
-            doubt = f"`{condition.text}` may give something else later; raise --steps until the program ends"
-            return Judgement("inconclusive", f"{refutation.reason} so far, but {doubt}")
+            return f"`{condition.text}` may give something else later; {_TO_THE_END}"
         for outcome in condition.awaited:
             step = record.outcomes.get((number, outcome))
             if step is None or (step and step > last_step - FEWEST_READINGS):
                 state = "was not seen to be" if step is None else "had only just become"
-                doubt = f"`{condition.text}` bears on it and {state} {str(outcome).lower()}"
-                return Judgement("inconclusive", f"{refutation.reason} so far, but {doubt}; raise --steps")
-    return replace(refutation, assumptions=(*refutation.assumptions, _STOPPED.format(last_step)))
+                return f"`{condition.text}` bears on it and {state} {str(outcome).lower()}; raise --steps"
+    return None
 
 
 def unless_a_use_is_due(growth: Judgement, site: Site, record: Record) -> Judgement:

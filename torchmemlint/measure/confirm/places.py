@@ -47,7 +47,7 @@ class Places:
 
     @cached_property
     def _conditions(self) -> Conditions:
-        return Conditions(self.tree, self._parents)
+        return Conditions(self.tree)
 
     def _position(self, line: int, column: int) -> Position:
         """`ast` counts columns in bytes and from 0."""

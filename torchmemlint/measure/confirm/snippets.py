@@ -201,7 +201,7 @@ def _result(target: Target, batch: _Batch, options: Options) -> Result:
     elif before.verdict == "none" and stand_ins and target.claim.needs_real_sizes:
         before = Judgement("inconclusive", f"with stand-ins, {before.reason}; use --run")
     elif before.verdict == "none" and done.get("is_cut_short"):
-        before = unless_early(before, site, written)
+        before = unless_early(before, target.variant, written)
     elif done.get("is_cut_short") and not (due := unless_a_use_is_due(before, site, written)).confirms:
         before, after = due, None
     elif after and after.confirms:

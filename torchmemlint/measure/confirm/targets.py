@@ -38,9 +38,13 @@ class Target:
     trail: tuple[tuple[str, int], ...] = ()
 
     @property
-    def site(self) -> Site:
+    def variant(self) -> Variant:
         assert self.written
-        return self.written.site
+        return self.written
+
+    @property
+    def site(self) -> Site:
+        return self.variant.site
 
     def judged(self, record: Record, on_gpu: bool, is_simulated: bool, scale: float) -> Judgement:
         facts = on_gpu, self.needs_gpu, is_simulated, self.layer_limit, scale

@@ -54,7 +54,8 @@ class Experiment:
             failure=notes.failure,
             challenges=self._runs(self._challenges(best), best) if best.enough else [],
             other_callers=self._other_callers(attempts, best) if best.enough else [],
-            is_cut_short=best.world.is_cut_short,
+            # A function that has returned may be called again, as for the next epoch.
+            is_cut_short=best.world.is_cut_short or best.way.entry.function is not None,
             stand_ins=best.world.sized,
         )
 
