@@ -17,7 +17,7 @@ _WORTH_A_WORD = 1.1
 # A caching allocator does not split off less than 1 MiB, which in a small run is a large share.
 _ROUNDING = 16 * 2**20
 _ASSUMPTIONS = (
-    "all that a step makes grows in step with the batch, except what has a weight's size",
+    "all that a step makes grows with the batch, except a kernel's scratch and what has a weight's size",
     "no later batch is longer than those of this run, and nothing more piles up",
     "the limit is for tensors alone: leave room for the CUDA context and fragmentation",
 )

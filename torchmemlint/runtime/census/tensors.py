@@ -42,8 +42,8 @@ class Tensors:
 
     def __init__(self, origins: Origins | None, earlier_heads: Mapping[sizes.Path, int]) -> None:
         self.blocks: dict[int, Block] = {}
-        # The count of each parameter's elements, and their width in bytes.
-        self.weights: list[tuple[int, int]] = []
+        # The count of each parameter's elements, their width in bytes, and its dimensions.
+        self.weights: list[tuple[int, int, int]] = []
         # The number of the graph node of each tensor that has a path to itself.
         self.heads: dict[sizes.Path, int] = {}
         self._origins = origins
@@ -59,7 +59,9 @@ class Tensors:
         if _is_parameter(tensor):
             role = "parameters"
             if not saved:
-                self.weights.append((_TENSOR.numel(tensor), _TENSOR.element_size(tensor)))
+                self.weights.append(
+                    (_TENSOR.numel(tensor), _TENSOR.element_size(tensor), _TENSOR.dim(tensor))
+                )
         elif holder.label == ".grad" and not saved:
             role = "gradients"
         else:

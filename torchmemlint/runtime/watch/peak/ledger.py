@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ _CLEARLY_HIGHER, _CLEARLY_HIGHER_THAN_TRACED = 1.002, 1.01
 # Moments whose fixed bytes differ by less count as one, which bounds their number.
 GRAIN = 2**16
 _MOST_ACTIVATION_SIZES = 1000
+# oneDNN's scratch memory is a multiple of this, and so of any shorter row.
+_SCRATCH_ALIGNMENT = 128
 
 
 @dataclass(eq=False, slots=True)
@@ -146,6 +148,8 @@ class Ledger:
         # When a backward pass last showed all that its graph had saved.
         self.last_backward = 0
         self.weight_sizes: set[int] = set()
+        # Of the weights of convolutions, as they are and in 16 bits.
+        self.filter_sizes: set[int] = set()
         # How many more blocks of each size may be the weights that autocast has converted.
         self.casts: Counter[int] = Counter()
         # While a timeline is being made, the blocks that have died.
@@ -168,10 +172,10 @@ class Ledger:
     def highest(self) -> int:
         return max((mark.highest for mark in self.marks), default=0)
 
-    def replay(self, allocations: Iterable[Allocation], notes: list[Note]) -> None:
+    def replay(self, allocations: list[Allocation], notes: list[Note]) -> None:
         """Both are in the order of time."""
         waiting = notes[::-1]
-        for time, device, address, size in allocations:
+        for index, (time, device, address, size) in enumerate(allocations):
             while waiting and waiting[-1][0] <= time:
                 self._apply(waiting.pop())
             self.time, account = time, self.accounts[device]
@@ -180,11 +184,39 @@ class Ledger:
             # An address that is used again was released unheard.
             self._remove(device, address)
             if size > 0:
-                account.add(address, self._new_block(size))
+                next_note = waiting[-1][0] if waiting else math.inf
+                is_scratch = device == "cpu" and self._is_scratch(allocations[index : index + 3], next_note)
+                account.add(address, self._new_block(size, is_scratch))
                 self._rising, self._last_allocation = account, time
         while waiting:
             self._apply(waiting.pop())
         self.crest()
+
+    def _is_scratch(self, events: list[Allocation], next_note: float) -> bool:
+        """Whether a kernel made the first for itself: it is gone before anything is computed from it."""
+        (_, _, address, size), *following = events
+        if not (self._is_in_a_call or self._stage == "backward"):
+            return False
+        # A tensor may be used up in place, but then there are others like it.
+        if not self._activation_sizes.isdisjoint((size, size * 2, size / 2)):
+            return False
+        for time, _, other, change in following:
+            if other == address:
+                return time < next_note and (size in self.filter_sizes or self._follows_a_result(size))
+            # Meanwhile the kernel may make a weight's gradient, or its result from a reordered filter.
+            is_of_a_weight = self._stage == "backward" and (
+                change in self.weight_sizes or change in self.casts
+            )
+            if change == size or not (is_of_a_weight or size in self.filter_sizes):
+                break
+        return False
+
+    def _follows_a_result(self, size: int) -> bool:
+        """Scratch comes right after one. So does a tensor that is added into it, but that has its rows."""
+        if not (result := self._rising and next(self._rising.since(0), None)):
+            return False
+        row = result.size / self.batch_sizes.get(self.phase, 1)
+        return result.scaling == FIXED or row <= _SCRATCH_ALIGNMENT or size % row > 0
 
     def _remove(self, device: str, address: int) -> None:
         if block := self.accounts[device].remove(address, self.time):
@@ -198,11 +230,11 @@ class Ledger:
         self.time, method, arguments = note
         method(self, *arguments)
 
-    def _new_block(self, size: int) -> Block:
+    def _new_block(self, size: int, is_scratch: bool) -> Block:
         stage = self._stage
         block = Block(size, self.time, stage, self._place)
         is_like_a_weight = size in self.weight_sizes
-        if self.phase == "loading" or stage == "optimizer":
+        if self.phase == "loading" or stage == "optimizer" or is_scratch:
             block.scaling = FIXED
         elif stage == "between":
             block.scaling = FIXED if is_like_a_weight else DOUBTFUL

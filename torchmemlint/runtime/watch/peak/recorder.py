@@ -38,7 +38,7 @@ class Recorder:
         self.undecided_since: int | None = None
         self._notes: deque[Note] = deque()
         self._waiting: list[Allocation] = []
-        self._weights: list[tuple[int, int]] = []
+        self._weights: list[tuple[int, int, int]] = []
         self._last_census = 0
 
     def note(self, method: Callable[..., None], *arguments: Any, at: int | None = None) -> None:
@@ -102,7 +102,7 @@ class Recorder:
             first = bisect_left(self._waiting, (self.undecided_since,))
             until = self.undecided_since if len(self._waiting) - first < _MOST_WAITING else until
         if self.has_autocast and not ledger.casts:
-            ledger.casts = Counter(2 * count for count, width in self._weights if width > 2)
+            ledger.casts = Counter(2 * count for count, width, _ in self._weights if width > 2)
         # A release may be noted at any moment, in any thread.
         notes = sorted((self._notes.popleft() for _ in range(len(self._notes))), key=lambda note: note[0])
         due, allocated = (
@@ -118,7 +118,10 @@ class Recorder:
         self.drain(everything=True)
         ledger, now, unheard = self.ledger, time.time_ns(), 0
         ledger.time, self._weights = now, census.tensors.weights
-        ledger.weight_sizes = {count * width for count, width in self._weights}
+        ledger.weight_sizes = {count * width for count, width, _ in self._weights}
+        ledger.filter_sizes = {
+            count * it for count, width, rank in self._weights for it in (width, 2) if rank > 2
+        }
         for found in census.tensors.blocks.values() if self.source else ():
             address = address_of(found.storage)
             if block := ledger.find(address):
