@@ -583,6 +583,20 @@ def cycle_closed_long_after_its_start():
         gc.enable()
 
 
+def cycle_closed_by_a_tuple_of_one():
+    task, freed_at_each_step = Task(), [(number,) for number in range(1000)]
+    gc.disable()
+    try:
+        for _ in STEPS:
+            del freed_at_each_step[-10:]
+            task.learn()
+            part = Task()
+            part.handler = (part,)  # keeps: <*Task> cycles TML409
+            part.data = torch.ones(100_000)
+    finally:
+        gc.enable()
+
+
 def small_views():
     task, kept = Task(), []
     for _ in STEPS:

@@ -8,6 +8,7 @@ from torchmemlint.runtime.census.sizes import Size
 from torchmemlint.runtime.watch.leaks.series import Balance, Counters, Pace, Reading, Release, Series
 
 MB = 1_000_000
+KEPT = "module __main__", ".kept"
 STEPS = (2, 3, 4, 5, 7, 9, 12, 15, 19, 24, 30, 38, 48, 60, 75, 94, 118, 148, 185)
 
 
@@ -55,7 +56,7 @@ def replay(
     series = []
     if holder:
         points, pace = [(step, holder(step)) for step in steps], pace_of(holder, steps[-1])
-        series = [Series(("module __main__", ".kept"), points, classes=((), ()), pace=pace, **facts or {})]
+        series = [Series(points=points, classes=((), ()), pace=pace, **{"path": KEPT} | (facts or {}))]
     recorded = {
         "kind": "loop",
         "number": 0,

@@ -150,6 +150,15 @@ def test_no_excuse_for_a_holder_hides_what_else_the_heap_gains(name):
     assert replay(holder, heap=steady, **options).exceeds(MB)
 
 
+@pytest.mark.parametrize(
+    ("each", "is_partly_collected", "expected"),
+    [(MB // 10, False, "leak cycles"), (MB // 10, True, "not judged"), (MB, True, "leak cycles")],
+)
+def test_garbage_that_waits_for_a_full_collection(each, is_partly_collected, expected):
+    facts = {"path": ("garbage", ".<Model>"), "is_partly_collected": is_partly_collected}
+    assert outcome(replay(lambda step: tensor(each * step), facts=facts)) == expected
+
+
 def test_exit_statuses():
     short, failed = replay(steps=STEPS[:3]), replay(events=[{"kind": "fault", "message": ""}])
     assert [exit_status(replay(heap=steady), limit, None) for limit in (None, 3 * MB)] == [1, 0]

@@ -1,4 +1,6 @@
+import copy
 import ctypes
+import gc
 import runpy
 import time
 import tracemalloc
@@ -167,6 +169,36 @@ def test_a_native_leak_is_told_beside_a_holder_whose_objects_are_traced():
     report = watched(program)
     assert [leak.holder for leak in report.leaks] == ["names"]
     assert [it.host_bytes_per_step for it in report.unexplained] == [pytest.approx(500_000, rel=0.1)]
+
+
+def test_a_rare_gain_is_named_however_many_censuses_fall_between(monkeypatch):
+    def program():
+        task, snapshots = Task(), []
+        for _ in range(6):
+            for _ in range(12):
+                task.learn(2)
+            snapshots.append((0.5, copy.deepcopy(task.model)))  # keeps
+
+    def is_due(recording, _):
+        return recording.loop.steps % 12 == 2 or 38 < recording.loop.steps < 45
+
+    monkeypatch.setattr(Recording, "census_is_due", is_due)
+    [leak] = watched(program).leaks
+    assert (leak.holder, leak.kept_at.line) == ("snapshots", *marks(program, "keeps"))
+
+
+def test_cycles_that_were_in_use_when_the_collector_ran_are_not_native_memory(monkeypatch):
+    def program():
+        task = Task()
+        for step in range(60):
+            task.learn(2)
+            cycle = [torch.ones(100_000)]
+            cycle.append(cycle)
+            gc.collect(2 if step == 5 else 1)
+
+    monkeypatch.setattr(Recording, "_must_survey", lambda _: False)
+    report = watched(program)
+    assert not report.leaks and not report.unexplained and "`<list>`" in str(report), report
 
 
 def test_a_buffer_that_each_census_frees_is_no_growth(monkeypatch):

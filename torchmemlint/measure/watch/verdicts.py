@@ -181,9 +181,12 @@ def _garbage(growth: Growth, was_collected: bool) -> Growth | None:
     climb = growth.climb
     if climb.top < _MUCH_GARBAGE or climb.rises < _RISES - 1 or climb.span < _LONG_WAIT_FOR_THE_COLLECTOR:
         return replace(growth, verdict="harmless") if was_collected else None
-    if not was_collected:
-        return growth
     is_much = climb.top >= _MUCH_COLLECTED_GARBAGE or climb.gain.device >= _MUCH_GARBAGE
+    if not was_collected:
+        # The rest waits for a full collection, and it is not known yet how long.
+        return (
+            replace(growth, verdict="doubt") if growth.series.is_partly_collected and not is_much else growth
+        )
     return replace(growth, verdict="leak" if is_much else "bounded", reason="released")
 
 

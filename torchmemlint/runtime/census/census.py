@@ -17,7 +17,7 @@ from .references import Reference, labelled
 from .roots import Root, Roots
 from .sizes import GARBAGE, OUTSIDE, Path, Size
 from .storages import unobserved
-from .strays import all_strays, classes_on_cycles, young_garbage
+from .strays import Survivors, all_strays, classes_on_cycles, new_garbage
 from .tensors import Origins, Tensors
 from .walk import Walk
 
@@ -59,6 +59,7 @@ class Census:
         self,
         *,
         followed: Collection[str] = (),
+        survivors: Survivors | None = None,
         origins: Origins | None = None,
         earlier: Earlier | None = None,
         failed: Iterable[FrameType] = (),
@@ -67,7 +68,7 @@ class Census:
         roots = Roots(failed)
         with_strays = OUTSIDE in followed or GARBAGE in followed
         # Before the walk, whose own references would count.
-        outside, garbage, ids = all_strays(roots.frames) if with_strays else young_garbage()
+        outside, garbage, ids = all_strays(roots.frames) if with_strays else new_garbage(survivors)
         spaces = (*roots.namespaces, sys.modules)
         self._origins = origins
         self._earlier = earlier or Earlier()

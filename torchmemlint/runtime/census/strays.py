@@ -13,6 +13,9 @@ from .frames import is_own, may_be_a_frames_copy, variables
 
 Objects = dict[int, Any]
 
+# One run of the collector adds up to the first number to its oldest generation. The second take 0.2 s.
+_FEWEST_SURVIVORS, _MOST_SURVIVORS = 8_000, 50_000
+
 
 class Strays(NamedTuple):
     # What something outside Python's objects holds, as a running loop does its iterator.
@@ -37,9 +40,21 @@ def all_strays(frames: list[FrameType]) -> Strays:
     return Strays([it for it in outside if not may_be_a_frames_copy(it)], list(left.values()), ids)
 
 
-def young_garbage() -> Strays:
-    """What the collector's next cheap runs would free."""
-    left = _by_id(gc.get_objects(0) + gc.get_objects(1))
+class Survivors:
+    """The newest part of the collector's oldest generation. Most of the rest came with the imports."""
+
+    def __init__(self) -> None:
+        self._start = sys.maxsize
+
+    def now(self) -> list[Any]:
+        old = gc.get_objects(2)
+        self._start = min(self._start, len(old) - _FEWEST_SURVIVORS)
+        return old[max(self._start, len(old) - _MOST_SURVIVORS, 0) :]
+
+
+def new_garbage(survivors: Survivors | None) -> Strays:
+    """What the collector's next cheap runs would free, and the garbage among the `survivors`."""
+    left = _by_id(gc.get_objects(0) + gc.get_objects(1) + (survivors.now() if survivors else []))
     _drop_reachable(left, _held_from_outside(left))
     return Strays([], list(left.values()), set(left))
 

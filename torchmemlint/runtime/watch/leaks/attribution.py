@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
@@ -69,6 +70,8 @@ class Growing:
         return last.cut or last.size.total > before.size.total
 
     def is_worth_tracing(self, least: float) -> bool:
+        if self.track.path[0] == GARBAGE and not self.track.is_much_garbage:
+            return False
         is_hidden = self.rate.sealed > 0 or is_hooks(self.track.path, self.track.classes)
         return is_hidden or self.shares_with is not None or beyond_metrics(self.rate) >= least / 2
 
@@ -148,9 +151,11 @@ def _multiplies(track: Track) -> bool:
 def _keeps_gaining_members(track: Track) -> bool:
     if len(track.path) == 1 or track.path[0] == OUTSIDE:
         return False
-    items = [reading.items for reading in track.readings.values()]
+    steps, items = list(track.readings), [reading.items for reading in track.readings.values()]
+    # By steps, since any number of censuses may fall between two rare gains.
+    halfway = bisect_right(steps, (steps[0] + steps[-1]) / 2) - 1
     # One that filled up early, as a dict of meters does, is not the cause of what its members gain.
-    goes_on = items[-1] != items[len(items) // 2] or bool(track.last.limit)
+    goes_on = items[-1] != items[halfway] or bool(track.last.limit)
     return _rises(items) >= (_RISES_OF_A_CAUSE if goes_on else 2 * _RISES_OF_A_CAUSE - 1)
 
 

@@ -111,6 +111,9 @@ class LeakFinder:
             recording.take_census(
                 lambda: self._report(recording), search.origins if search else None, arguments
             )
+            # A census may change how a holder is measured, which is no growth at the line that is running.
+            if search:
+                search.lines.aim()
         elif has_news:
             self._report(recording)
         elif self._due is None or loop.steps < self._due or loop is not self._clock.main:
@@ -167,7 +170,8 @@ class LeakFinder:
             return pace.last_rise + round(pace.gap * (1 - _LEAD)) - 2
         if not own.has_just_risen and track.searches:
             return None
-        is_needed = track.searches < (1 if own.gap > 2 or pace.releases else _SEARCHES_NEEDED)
+        takes_long = (own.gap > 2 or pace.releases) and not track.is_much_garbage
+        is_needed = track.searches < (1 if takes_long else _SEARCHES_NEEDED)
         is_steady = own.last_climb[-1] == own.points[-1] and len(own.last_climb) > track.searches + 2
         return 0 if is_needed or (is_steady and self._budget.allows(SECONDS_TO_TRACE / 2)) else None
 

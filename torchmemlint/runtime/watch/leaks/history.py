@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from ...census.frames import Place, Position
 from ...census.holder import Holder
 from ...census.sizes import GARBAGE, OUTSIDE, Path, Size
+from . import books
 from .series import Balance, Pace, Reading
 
 # Beyond so many censuses, older ones are dropped, but none of the newest.
@@ -55,6 +56,8 @@ class Track:
     made_at: Counter[tuple[Place, bool]] = field(default_factory=Counter)
     # Garbage that would still be there if a census had not set off the collector.
     swept: Size | None = None
+    # Whether the collector, at the program's own pace, has freed all of it that was young.
+    is_partly_collected: bool = False
 
     @property
     def is_stray(self) -> bool:
@@ -79,6 +82,11 @@ class Track:
         if position.users:
             self.kept_at[position.users] += weight
         self.kept_in_library[position.library] += weight
+
+    @property
+    def is_much_garbage(self) -> bool:
+        """Any program leaves some."""
+        return self.path[0] == GARBAGE and any(it.size.total >= books.NOISE for it in self.readings.values())
 
     @property
     def last(self) -> Reading:
@@ -118,9 +126,18 @@ class History:
         track = self.tracks[holder.path] = Track(holder.path, classes, {self.balances[-1].step: earlier})
         return track
 
-    def note_collection(self, by_the_program: bool) -> None:
+    def may_have_old_garbage(self) -> bool:
+        """A cycle that was in use when the collector ran waits long, and would pass for native growth."""
+        if any(track.is_much_garbage for track in self.tracks.values()):
+            return True
+        last = self.balances[-2:]
+        # The census that first finds it has more than the counters gained, and a track takes two.
+        return len(last) == 2 and abs(books.on_the_heap(*last) + books.on_devices(*last)) >= books.NOISE
+
+    def note_collection(self, by_the_program: bool, of_all_the_young: bool = False) -> None:
         for path, track in self.tracks.items():
             if path[0] == GARBAGE and by_the_program:
+                track.is_partly_collected |= of_all_the_young and any(it() is None for it in track.witnesses)
                 track.swept = None
             elif path[0] == GARBAGE and all(witness() is None for witness in track.witnesses):
                 track.swept = track.last.size

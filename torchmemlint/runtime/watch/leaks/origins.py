@@ -8,6 +8,8 @@ import sys
 import threading
 import tracemalloc
 from collections import deque
+from functools import cache
+from itertools import filterfalse, takewhile
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -22,7 +24,8 @@ _FRAMES = 16
 _LOOK_UP = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_uint, ctypes.c_size_t)
 # Before a plain instance: the collector's two pointers, and two for its attributes.
 _PREHEADER = 4 * ctypes.sizeof(ctypes.c_void_p)
-_TUPLE_SIZES, _FREE_TUPLES = [1, 2, 3, 4], 2000
+# Python keeps so many freed tuples of each size, and in one step takes far fewer than the second number.
+_TUPLE_SIZES, _FREE_TUPLES, _TUPLES_OF_A_STEP = [1, 2, 3, 4], 2000, 200
 # A cycle is looked for from so many new instances, among so many of the objects that are nearest to each.
 _MOST_INSTANCES, _MOST_ROUND_A_CYCLE = 16, 5000
 
@@ -36,11 +39,17 @@ class TracedOrigins:
         # Stopping `tracemalloc` while another thread allocates can crash Python before 3.13.2.
         self.is_slow = of_objects and not tracemalloc.is_tracing() and not any(map(users_place, others))
         self.was_slow = self.is_slow
-        # Python reuses freed tuples, and `tracemalloc` would know nothing of those.
-        self._spare = [(None,) * size for size in _TUPLE_SIZES * _FREE_TUPLES] if self.is_slow else []
+        self._spare: list[object] = []
+        self.hold_old_tuples(_FREE_TUPLES)
         if self.is_slow:
             tracemalloc.start(_FRAMES)
         self._frozen: dict[int, Place] = {}
+
+    def hold_old_tuples(self, count: int = _TUPLES_OF_A_STEP) -> None:
+        """Python reuses freed tuples, and `tracemalloc` knows nothing of those that were made before it."""
+        if self.is_slow:
+            made = list(map(tuple, [[None] * size for size in _TUPLE_SIZES] * count))
+            self._spare += filterfalse(tracemalloc.get_object_traceback, made)
 
     def close(self) -> None:
         if self.is_slow:
@@ -54,16 +63,14 @@ class TracedOrigins:
                 self._frozen[id(item)] = place
         self.close()
 
-    def of_a_cycle(self, kind: type) -> Position | None:
-        """Where the reference was made that leads back to a new instance. To be asked before `freeze`."""
+    def of_cycles(self, kind: type) -> list[Position]:
+        """Where the references were made that lead back to new instances. To be asked before `freeze`."""
         new: list[Any] = []
         # No generator, which would be among the objects that it goes through, and so keep them all.
         for age in range(len(gc.get_count())):
             new += [item for item in gc.get_objects(age) if type(item) is kind][::-1]
-        # An older link of the cycle was made at another line, so it cannot stand in for the last.
-        closing = (link for instance in new[:_MOST_INSTANCES] for link in _way_back(instance)[:1])
-        positions = map(_position_of, closing)
-        return next((position for position in positions if any(position)), None)
+        closing = (link for instance in new[:_MOST_INSTANCES] for link in _last_links(_way_back(instance)))
+        return list(dict.fromkeys(filter(any, map(_position_of, closing))))
 
     def of_a_link(self, item: object) -> Place | None:
         """To be asked before `freeze`."""
@@ -102,10 +109,19 @@ def _stack_that_made(item: object) -> list[Place]:
         return [(frame.filename, frame.lineno) for frame in reversed(found)]
     # Python 3.11 looks for a plain instance at the wrong address.
     if sys.version_info[:2] == (3, 11):
-        return list(
-            _LOOK_UP(("_PyTraceMalloc_GetTraceback", ctypes.pythonapi))(0, id(item) - _PREHEADER) or ()
-        )
+        return list(_look_up()(0, id(item) - _PREHEADER) or ())
     return []
+
+
+@cache
+def _look_up() -> Any:
+    """Each such function is a cycle, which would count as the program's garbage."""
+    return _LOOK_UP(("_PyTraceMalloc_GetTraceback", ctypes.pythonapi))
+
+
+def _last_links(way: list[Any]) -> list[Any]:
+    """An older link was made at another line. A tuple is never older than what it holds."""
+    return way[:1] + list(takewhile(lambda link: type(link) is tuple, way[1:]))
 
 
 def _way_back(start: Any) -> list[Any]:

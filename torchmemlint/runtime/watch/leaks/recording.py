@@ -18,6 +18,7 @@ from ...census.graphs import nodes_behind, serial
 from ...census.references import Layouts
 from ...census.sizes import GARBAGE, OUTSIDE, Path, Size
 from ...census.storages import graph_of, unobserved
+from ...census.strays import Survivors
 from ...census.survey import survey
 from ..clock import Loop
 from ..counters import Budget, read_counters
@@ -86,8 +87,10 @@ class Recording:
         self._last_reading, self._level, self._notable_rise = 0, 0.0, books.NOISE
         self._was_level = False
         # The collector's runs and its count after the last census, and the objects since its last run.
-        self._collections = self._young_objects = self._uncollected = 0
+        self._collections, self._young_objects, self._uncollected = _collections(), 0, 0
         self._earlier = Earlier()
+        # A forked process would copy the pages of all its parent's objects.
+        self._survivors = None if forked else Survivors()
         # The libraries' roots that censuses take in, and what each weighed at the last survey.
         self._followed: set[str] = set()
         self._weights: dict[str, float] = {}
@@ -164,12 +167,7 @@ class Recording:
         with undisturbed():
             before, collections = read_counters(self._forked), _collections()
             was_traced = origins is not None and origins.was_slow
-            self._record(
-                Census(followed=self._followed, origins=origins, earlier=self._earlier),
-                before,
-                arguments,
-                was_traced,
-            )
+            self._record(self._census(origins), before, arguments, was_traced)
             self._attribute()
             report()
             self._cost = time.thread_time() - start
@@ -189,13 +187,17 @@ class Recording:
         self._was_level |= is_level and self._last - previous >= _STEPS_OF_A_LEVEL
         self._last_reading, self._level = self._last, self._in_use(after)
 
+    def _census(self, origins: TracedOrigins | None) -> Census:
+        survivors = self._survivors if self.history.may_have_old_garbage() else None
+        return Census(followed=self._followed, survivors=survivors, origins=origins, earlier=self._earlier)
+
     def _note_the_programs_collections(self) -> None:
         """A census restarts the collector's count, so it may put off a run that the program was due."""
         self._uncollected += gc.get_count()[0] - self._young_objects
         was_due = gc.isenabled() and self._uncollected > gc.get_threshold()[0] > 0
         if was_due or _collections() != self._collections:
             self._uncollected = 0 if was_due else gc.get_count()[0]
-            self.history.note_collection(by_the_program=True)
+            self.history.note_collection(True, of_all_the_young=_collections()[1:] != self._collections[1:])
 
     def _record(self, census: Census, counters: Counters, arguments: Any, was_traced: bool) -> None:
         self._earlier, loop = census.for_the_next(), self.loop
@@ -328,5 +330,5 @@ class Recording:
         return bool(used)
 
 
-def _collections() -> int:
-    return sum(generation["collections"] for generation in gc.get_stats())
+def _collections() -> list[int]:
+    return [generation["collections"] for generation in gc.get_stats()]

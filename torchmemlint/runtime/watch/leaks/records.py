@@ -38,6 +38,7 @@ def series_of(own: Growing, source: Source, device_name: Callable[[str], str]) -
         used_at=track.used_at,
         lists_instances=track.lists_instances,
         is_linked=track.is_linked,
+        is_partly_collected=track.is_partly_collected,
         is_traced=bool(track.searches),
         consumer=track.consumer,
         held_by=track.held_by,

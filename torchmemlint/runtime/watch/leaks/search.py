@@ -55,6 +55,7 @@ class Search:
         lines.aim()
         if self._steps > 2 * _LONGEST_SLOW_GAP:
             self.freeze()
+        self.origins.hold_old_tuples()
         if lines.is_exhausted or self._steps >= _MOST_STEPS:
             return True
         unsure = [
@@ -106,7 +107,7 @@ class Search:
         gained: list[Any] = []
         with unobserved():
             for own, probe in self._wanted if self.origins.is_slow else ():
-                if probe.kind and (position := self.origins.of_a_cycle(probe.kind)):
+                for position in self.origins.of_cycles(probe.kind) if probe.kind else ():
                     own.track.note_kept(position)
                 found = probe.objects(layouts)
                 for link in newest_members(found, layouts) if own.track.is_linked else ():

@@ -107,6 +107,8 @@ class Series:
     lists_instances: bool = False
     # Whether it has a limit that frees nothing, since each member keeps the one before.
     is_linked: bool = False
+    # Whether it is garbage of which the collector has freed some.
+    is_partly_collected: bool = False
     # Whether its lines have been traced, and "model" or "program" if that computes with all of it.
     is_traced: bool = False
     consumer: str | None = None
