@@ -74,7 +74,8 @@ def llama_with_trainer(change):
         attn_implementation="sdpa" if change == "fused attention" else "eager",
     )
     model = transformers.LlamaForCausalLM(config)
-    examples = [{"input_ids": ids, "labels": ids} for ids in torch.randint(2000, (24 * SCALE, 192))]
+    length = 256 if change == "shorter sequences" else 512
+    examples = [{"input_ids": ids, "labels": ids} for ids in torch.randint(2000, (24 * SCALE, length))]
     trained_by_trainer(model, ([model.model.embed_tokens], model.model.layers), examples, change)
 
 
@@ -171,8 +172,41 @@ def resnet(change):
         optimizer.step()
 
 
+class Messages(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.edge = nn.Sequential(nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 64))
+        self.node = nn.Linear(64, 64)
+
+    def forward(self, x, sources, targets):
+        messages = self.edge(torch.cat([x[sources], x[targets]], 1))
+        return x + self.node(torch.zeros_like(x).index_add(0, targets, messages)).relu()
+
+
+def graph_network(change):
+    model = nn.ModuleList([nn.Linear(16, 64), *(Messages() for _ in range(4)), nn.Linear(64, 7)]).to(DEVICE)
+    stem, *layers, head = model
+    if change == "checkpointing":
+        checkpointed(layers)
+    if change == "freezing":
+        model[:3].requires_grad_(False)
+    optimizer, nodes = torch.optim.Adam(model.parameters()), 1000 * SCALE
+    features, labels = torch.randn(nodes, 16).to(DEVICE), torch.randint(7, (nodes,)).to(DEVICE)
+    edges = torch.randint(nodes, (2, 12 * nodes)).to(DEVICE)
+    for _ in range(3):
+        optimizer.zero_grad()
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=change == "mixed precision"):
+            x = stem(features)
+            for layer in layers:
+                x = layer(x, *edges)
+            loss = functional.cross_entropy(head(x), labels)
+        loss.backward()
+        optimizer.step()
+
+
 PROGRAMS = {
-    it.__name__: it for it in (llama_with_trainer, bert_with_trainer, distillation_with_lightning, resnet)
+    it.__name__: it
+    for it in (llama_with_trainer, bert_with_trainer, distillation_with_lightning, resnet, graph_network)
 }
 # These need the library's own code to be changed.
 NOT_MADE = ("chunked loss", "dead tensor")

@@ -1,4 +1,5 @@
 import re
+from collections import OrderedDict
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,7 @@ import torchmemlint
 from torchmemlint.measure.advice.changes import Run
 from torchmemlint.report.measure import peak_words
 from torchmemlint.runtime.watch.peak import study
+from torchmemlint.settings.sizes import parse_size
 
 ACTIVATIONS = Setup()
 WEIGHTS = Setup(batch=1, length=4)
@@ -354,6 +356,10 @@ def test_a_change_that_leaves_learning_alone_comes_first_if_it_may_be_enough():
     assert re.search(r"may be enough \(if not: leaner optimizer, for \S+ MB\): a fused optimizer step", words)
 
 
+def room_on_the_host(remedy):
+    return parse_size(re.search(r"the host needs (\S+ \S+)", remedy.caveat)[1])
+
+
 def collect(moved=False, batches=16):
     model, results = nn.Linear(64, 4096), []
     for batch in torch.utils.data.DataLoader(torch.zeros(batches * 32, 64), 32):
@@ -368,9 +374,21 @@ def test_results_that_are_moved_off_the_device_leave_the_predicted_peak(monkeypa
     remedy = kinds(advised(collect))["results off the device"]
     assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: collect(moved=True)), rel=0.15)
     assert [remedy.at.line] == list(marks(collect, "kept"))
+    assert room_on_the_host(remedy) == pytest.approx(16 * 32 * 4096 * 4, rel=0.15)
     trainer = {"__name__": "transformers.trainer", "collect": collect}
     remedy = kinds(advised(lambda: exec("collect(batches=4)", trainer)))["results off the device"]
     assert "`eval_accumulation_steps=1`" in remedy.setting
+    assert room_on_the_host(remedy) == pytest.approx(4 * 32 * 4096 * 4, rel=0.15)
+
+
+def test_results_that_carry_graphs_are_not_moved_since_the_graphs_would_stay(monkeypatch):
+    def program():
+        model, results = nn.Sequential(nn.Linear(64, 512), nn.Tanh(), nn.Linear(512, 1024)), []
+        for batch in torch.utils.data.DataLoader(torch.zeros(3 * 1024, 64), 1024):
+            results.append(model(batch))
+
+    monkeypatch.setattr(Run, "device", "cuda")
+    assert kinds(advised(program)).keys() & {"no_grad", "results off the device"} == {"no_grad"}
 
 
 @pytest.mark.parametrize(
@@ -534,3 +552,90 @@ def test_no_plan_changes_learning_to_save_next_to_nothing():
     peak = advised(program).peak.bytes
     for limit in (peak - 10_000, round(peak * 0.75)):
         assert "leaner optimizer" not in [it.kind for it in advised(program, limit).advice.plan.remedies]
+
+
+class Messages(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.edge = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 32))
+        self.node = nn.Linear(32, 32)
+
+    def forward(self, x, sources, targets):
+        messages = self.edge(torch.cat([x[sources], x[targets]], 1))
+        return x + self.node(torch.zeros_like(x).index_add(0, targets, messages)).relu()
+
+
+def passing_messages(checkpointed=False):
+    layers, edges = nn.ModuleList(Messages() for _ in range(3)), torch.randint(400, (2, 5000))
+    for _ in range(2):
+        x = torch.randn(400, 32, requires_grad=True)
+        for layer in layers:
+            x = checkpoint(layer, x, *edges, use_reentrant=False) if checkpointed else layer(x, *edges)
+        x.square().mean().backward()
+
+
+def test_a_layer_is_recomputed_only_once_the_next_has_freed_its_edges_gradients():
+    remedy = kinds(advised(passing_messages))["checkpointing"]
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: passing_messages(True)), rel=0.08)
+
+
+@pytest.mark.parametrize(("fused", "learns"), [(False, True), (True, True), (False, False)])
+def test_long_sequences_can_be_cut_and_short_ones_are_left(fused, learns):
+    def program(length):
+        net = nn.Sequential(
+            nn.Embedding(9, 64), DecoderLayer(Setup(fused_attention=fused)), nn.Linear(64, 300)
+        )
+        for _ in range(2):
+            with torch.set_grad_enabled(learns):
+                loss = net(torch.randint(9, (1, length))).log_softmax(-1).mean()
+            if learns:
+                loss.backward()
+
+    remedy = kinds(advised(lambda: program(600)))["shorter sequences"]
+    assert (remedy.title, remedy.changes_learning) == ("sequences of 300 tokens in place of 600", "yes")
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: program(300)), rel=0.15)
+    assert "shorter sequences" not in kinds(advised(lambda: program(300)))
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_weights_are_narrowed_in_the_way_that_the_model_was_made(is_loaded):
+    def program():
+        net = type("PreTrainedModel", (nn.Linear,), {"__module__": "transformers.modeling_utils"})(600, 600)
+        if is_loaded:
+            net._weight_conversions = []
+        with torch.no_grad():
+            net(torch.randn(600, 600))
+
+    setting = kinds(advised(program))["half precision"].setting
+    assert setting.startswith(
+        "load `net` with `from_pretrained" if is_loaded else "call `.to(torch.bfloat16)`"
+    )
+
+
+def test_a_generator_is_not_frozen_as_the_earlier_half_of_its_critic():
+    def program(optimizers):
+        net = nn.Sequential(OrderedDict(generator=Block(), critic=Block()))
+        steppers = [torch.optim.Adam(part.parameters()) for part in (net if optimizers == 2 else [net])]
+        for _ in range(2):
+            net(torch.randn(1000, 32)).mean().backward()
+            for optimizer in steppers:
+                optimizer.step()
+
+    assert "freezing" in kinds(advised(lambda: program(1)))
+    assert "freezing" not in kinds(advised(lambda: program(2)))
+
+
+def test_a_loss_inside_a_librarys_model_is_chunked_from_the_users_call():
+    source = "def forward(self, x, labels): return functional.cross_entropy(self.head(x), labels)"
+    library = {"__name__": "transformers.modeling_utils", "functional": functional}
+    exec(source, library)
+    members = {"__module__": library["__name__"], "forward": library["forward"]}
+
+    def program():
+        net = type("PreTrainedModel", (nn.Module,), members)()
+        net.head = nn.Linear(8, 2000)
+        for _ in range(2):
+            net(torch.randn(400, 8), torch.randint(9, (400,))).backward()  # call
+
+    remedy = kinds(advised(program))["chunked loss"]
+    assert "`base_model`" in remedy.setting and [remedy.at.line] == list(marks(program, "call"))

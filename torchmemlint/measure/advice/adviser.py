@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torchmemlint.measure.advice import batches, kernels, layers, lifetimes, optimizers, precision
+from torchmemlint.measure.advice import batches, kernels, layers, lifetimes, optimizers, precision, sequences
 from torchmemlint.measure.advice.changes import Change, Run, recorded_phase
 from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of
 from torchmemlint.measure.watch.places import place
@@ -31,12 +31,13 @@ _REMEDIES = (
     lifetimes.results_off_the_device,
     batches.smaller_evaluation_batch,
     batches.smaller_batch,
+    sequences.shorter_sequences,
 )
 # Among those that change learning alike: first what costs nothing, then time, then work on the model's code.
 _INTRUSIVENESS = (
     *("dead tensor", "no_grad", "fused optimizer", "results off the device", "evaluation batch"),
     *("fused attention", "batch", "checkpointing", "chunked loss", "mixed precision", "half precision"),
-    *("leaner optimizer", "freezing"),
+    *("leaner optimizer", "freezing", "shorter sequences"),
 )
 # So their replay leaves alone what runs with gradients off.
 _FOUND_IN_THE_GRAPH = ("mixed precision", "fused attention", "chunked loss")

@@ -95,11 +95,12 @@ def _how_to_fuse(course: Course, scores: set[int]) -> str | None:
 
 
 def _how_to_fuse_in(call: int | None, course: Course) -> str:
-    layer = None if call is None else course.layers[course.calls[call].layer]
-    if layer and _MULTIHEAD in layer.bases:
+    layers = [] if call is None else [course.layers[it] for it in course.lineage(course.calls[call].layer)]
+    if layers and _MULTIHEAD in layers[-1].bases:
         return "call `MultiheadAttention` with `need_weights=False`"
-    if layer and layer.bases[0].startswith("transformers."):
-        return '`from_pretrained(..., attn_implementation="sdpa")`, if the model supports it'
+    if layers and layers[-1].bases[0].startswith("transformers."):
+        maker = "`from_pretrained`" if any(it.is_pretrained for it in layers) else "its configuration"
+        return f'give {maker} `attn_implementation="sdpa"`, if the model supports it'
     return "use `F.scaled_dot_product_attention(q, k, v)` for the two products and the softmax"
 
 
@@ -173,6 +174,13 @@ def _scores(course: Course, on_host: bool) -> set[int]:
 def _without_scores(on_host: bool, timeline: Timeline, blocks: list[Block]) -> list[Block]:
     scores = _scores(timeline.course, on_host)
     return [it for it in blocks if it.node not in scores or not _is_of_its_node(it, timeline.course)]
+
+
+def without_any_scores(timeline: Timeline, blocks: list[Block]) -> list[Block]:
+    """Those that have a number for each pair of positions, whether or not a kernel could do without."""
+    if timeline.course.nodes:
+        return _without_scores(False, timeline, blocks)
+    return _without_bare_scores(timeline, blocks)
 
 
 def _is_of_its_node(block: Block, course: Course) -> bool:

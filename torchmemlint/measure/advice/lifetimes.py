@@ -13,6 +13,7 @@ from typing import Any
 from torchmemlint.measure.advice.changes import Change, Run
 from torchmemlint.measure.advice.course import Course
 from torchmemlint.measure.advice.timeline import LASTING, Block, Timeline
+from torchmemlint.measure.units import size
 from torchmemlint.measure.watch.places import place
 from torchmemlint.measure.watch.results import Growth, Held, Place
 from torchmemlint.runtime.watch.peak.timeline import Call
@@ -20,6 +21,7 @@ from torchmemlint.runtime.watch.peak.timeline import Call
 # A module's path, and the user's lines that lead to its call.
 Site = tuple[str, tuple[Any, ...]]
 
+_ROOM = "the host needs {} for them, and as much again if they are joined there"
 _IN_TRAINER = (
     "`eval_accumulation_steps=1`; or keep less, such as the argmax, with `preprocess_logits_for_metrics`"
 )
@@ -194,7 +196,7 @@ def results_off_the_device(run: Run) -> Iterator[Change]:
     if run.device == "cpu" or any(map(run.is_here, run.leaks)):
         return
     setting = "keep `.cpu()` of each result"
-    change = partial(Change, "results off the device", caveat="the host needs the room")
+    change = partial(Change, "results off the device")
     growths = [it for it in run.bounded if run.is_here(it)]
     if holders := [it for it in growths if it.reason in ("pass", "released") and it.kind == "tensors"]:
         holder = max(holders, key=_final_bytes)
@@ -202,6 +204,7 @@ def results_off_the_device(run: Run) -> Iterator[Change]:
             f"moving what `{holder.holder}` collects off the device",
             _IN_TRAINER if holder.kept_in_library and _evaluates_in_trainer(run) else setting,
             partial(_unpiled, _final_bytes(holder) / sum(map(_final_bytes, growths))),
+            caveat=_ROOM.format(size(_final_bytes(holder))),
             at=holder.kept_at,
         )
     elif not growths and (found := [(block, it.course) for it in run.timelines for block in it.results()]):
@@ -218,7 +221,14 @@ def results_off_the_device(run: Run) -> Iterator[Change]:
             if call.makes_a_graph:
                 return
             setting = _IN_TRAINER
-        yield change("moving this line's results off the device", setting, _on_the_host, at=at)
+        caveat = _ROOM.format(size(max(map(_collected, run.timelines))))
+        yield change("moving this line's results off the device", setting, _on_the_host, caveat=caveat, at=at)
+
+
+def _collected(timeline: Timeline) -> float:
+    return sum(
+        it.size for it in (*timeline.results(), *(it for it in timeline.blocks if it.role == "piled up"))
+    )
 
 
 def _evaluates_in_trainer(run: Run) -> bool:

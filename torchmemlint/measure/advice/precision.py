@@ -109,10 +109,12 @@ def half_precision(run: Run) -> Iterator[Change]:
     on_cuda = run.device != "cpu"
     dtype = "torch.bfloat16" if timeline.course.has_bfloat16 or not on_cuda else "torch.float16"
     models = [model for it in run.timelines for model in _models_with_weights(it)]
-    names = listed(model.label for model in models)
-    setting = f"call `.to({dtype})` on {names}{', before the move to the GPU' * on_cuda}"
-    if is_loaded := all(OF_TRANSFORMERS in model.bases for model in models):
-        setting = f"load {names} with `from_pretrained(..., dtype={dtype})`"
+    loaded, built = (listed(it.label for it in models if it.is_pretrained == kind) for kind in (True, False))
+    ways = (
+        loaded and f"load {loaded} with `from_pretrained(..., dtype={dtype})`",
+        built and f"call `.to({dtype})` on {built}{', before the move to the GPU' * on_cuda}",
+    )
+    setting = ", ".join(filter(None, ways))
     precision = "bf16-true" if dtype == "torch.bfloat16" else "16-true"
     setting = run.worded(
         f"{setting}, and give float inputs that type", lightning=f'`Trainer(precision="{precision}")`'
@@ -132,7 +134,7 @@ def half_precision(run: Run) -> Iterator[Change]:
         "slightly",
         caveat,
         is_sure=on_cuda,
-        loading_share=0.5 if on_cuda or is_loaded else 1,
+        loading_share=0.5 if on_cuda or not built else 1,
     )
 
 

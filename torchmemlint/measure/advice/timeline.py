@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from torchmemlint.measure.advice.course import Course
@@ -115,12 +115,21 @@ class Timeline:
         return pairs[index - 1][1] if index else self.course.end_of(stage)
 
     def reached(self, node: int) -> float:
-        """When the backward pass that goes through a node had last shown that it was still to come to it."""
+        """When a backward pass came to it: at the lull between the last sign of a later node and its own."""
         stage = self.course.backward_of[node]
         if not self.releases.get(stage):
             return self.course.at_an_even_pace(node) - 1
         signs = (*self.releases[stage], *self._gradients_made[stage])
-        return max((time for other, time in signs if other > node), default=self.course.stages[stage].began)
+        start = max((time for other, time in signs if other > node), default=self.course.stages[stage].began)
+        end = min((time for other, time in signs if other <= node and time > start), default=start)
+        between = self._totals[bisect_left(self._totals, (start,)) : bisect_left(self._totals, (end,))]
+        # The last rise is the node's own work, and what is freed after that is no lull.
+        rises = (index for index in range(1, len(between)) if between[index][1] > between[index - 1][1])
+        return min(between[: max(rises, default=0)], key=itemgetter(1), default=(start,))[0]
+
+    @cached_property
+    def _totals(self) -> list[tuple[float, float]]:
+        return totals(self.blocks)
 
     @cached_property
     def _gradients_made(self) -> dict[int, list[tuple[int, float]]]:

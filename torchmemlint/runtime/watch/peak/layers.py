@@ -49,8 +49,10 @@ class Layers:
                 place = outer, name or (own if outer is None else f".<{own}>")
             self._numbers[id(member), id(type(member))] = len(self.rows)
             is_training = self.attributes(member).get("training") is True
+            # Only loading leaves this behind, whereas `name_or_path` comes with a configuration too.
+            is_pretrained = "_weight_conversions" in self.attributes(member)
             bases = self.bases(member)
-            self.rows.append(Layer(*place, own, bases, names[0] not in bases, is_training))
+            self.rows.append(Layer(*place, own, bases, names[0] not in bases, is_training, is_pretrained))
         return model
 
     def bases(self, item: Any) -> tuple[str, ...]:

@@ -22,6 +22,8 @@ class Layer(NamedTuple):
     bases: tuple[str, ...]
     is_users: bool
     is_training: bool
+    # Whether Transformers' `from_pretrained` is known to have made it.
+    is_pretrained: bool
 
 
 class Call(NamedTuple):
