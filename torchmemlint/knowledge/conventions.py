@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import lru_cache
 
 from torchmemlint.knowledge.library import words
 
 
-@lru_cache(8192)
-def _matches(pattern: str, name: str) -> bool:
-    return re.fullmatch(pattern, name) is not None
-
-
-@dataclass(frozen=True)
 class Guess:
-    pattern: str
-    taken_for: str
-
-    def means(self, name: str) -> bool:
-        return _matches(self.pattern, name)
+    def __init__(self, pattern: str, taken_for: str) -> None:
+        self.taken_for = taken_for
+        self.means: Callable[[str], bool] = lru_cache(8192)(lambda name: bool(re.fullmatch(pattern, name)))
 
     def assumption(self, name: str) -> str:
         """What a finding that rests on the guess says about it."""

@@ -25,6 +25,10 @@ class OutOfWork(Exception):
 
 
 class Meter:
+    """The busiest code adds to `done` itself, to spare a call. The next `spend` then looks at the limit."""
+
+    __slots__ = ("_limit", "done")
+
     def __init__(self) -> None:
         self.done = 0
         self._limit = sys.maxsize

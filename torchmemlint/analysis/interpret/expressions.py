@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from torchmemlint.analysis.interpret import branches, containers, heap, loops, names, operators, tensors
+from torchmemlint.analysis.interpret import branches, containers, heap, loops, operators, tensors
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.values.base import Value
 from torchmemlint.analysis.values.data import ANY, Arguments, Const, Test, constant, either
@@ -186,11 +186,10 @@ def _yield(m: Machine, node: ast.Yield | ast.YieldFrom) -> Value:
 
 
 def _literal(m: Machine, node: ast.Constant) -> Value:
-    if isinstance(node.value, int) and node.value > operators.LARGEST_FOLDED:
-        return m.plain(node)
-    if isinstance(node.value, str | bytes):
-        return Const(node.value[: operators.LONGEST_TEXT])
-    return Const(node.value)
+    value = node.value
+    if type(value) is str or type(value) is bytes:
+        return Const(value[: operators.LONGEST_TEXT])
+    return m.plain(node) if type(value) is int and value > operators.LARGEST_FOLDED else Const(value)
 
 
 def _named(m: Machine, node: ast.NamedExpr) -> Value:
@@ -206,7 +205,6 @@ def _slice(m: Machine, node: ast.Slice) -> Value:
 
 
 EVALUATORS: dict[type[ast.AST], Callable[[Machine, Any], Value]] = {
-    ast.Name: lambda m, node: names.load(m, node.id, node),
     ast.Constant: _literal,
     ast.Attribute: lambda m, node: m.attribute(m.evaluate(node.value), node.attr, node),
     ast.Subscript: lambda m, node: operators.subscript(

@@ -47,7 +47,7 @@ from torchmemlint.analysis.values.objects import (
 from torchmemlint.knowledge import conventions, libraries, python
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.knowledge.torch_operations import Effect
-from torchmemlint.project.work import spend
+from torchmemlint.project.work import meter, spend
 
 # Of a choice among more objects than this, the rest are treated as unknown.
 _MOST_RECEIVERS = 4
@@ -55,9 +55,12 @@ _MOST_RECEIVERS = 4
 
 class Interpreter(Machine):
     def evaluate(self, node: ast.expr) -> Value:
-        spend()
-        evaluator = expressions.EVALUATORS.get(type(node))
-        value = evaluator(self, node) if evaluator else self.plain(node)
+        meter.done += 1
+        if type(node) is ast.Name:
+            value = names.load(self, node.id, node)
+        else:
+            evaluator = expressions.EVALUATORS.get(type(node))
+            value = evaluator(self, node) if evaluator else self.plain(node)
         self.context.frame.seen[node] = value
         return value
 

@@ -175,12 +175,12 @@ class Machine(ABC):
     def read(self, cell: Cell, may_change: Callable[[Loop], bool]) -> Value | None:
         """In a loop that may assign the cell, a read sees the last round's value too."""
         loop = self.context.loop
-        if loop is not None and cell.value is not None and max(cell.written, cell.born) < loop.start:
+        if loop is not None and cell.value is not None and cell.written < loop.start > cell.born:
             self._carry(cell, loop, may_change)
         return cell.value and self.refine(cell.value)
 
     def _carry(self, cell: Cell, loop: Loop, may_change: Callable[[Loop], bool]) -> None:
-        if loop.outer is not None and max(cell.written, cell.born) < loop.outer.start:
+        if loop.outer is not None and cell.written < loop.outer.start > cell.born:
             self._carry(cell, loop.outer, may_change)
         if cell.value is None or not may_change(loop):
             return
@@ -194,7 +194,7 @@ class Machine(ABC):
         self.set(cell, loop.carried[cell], loop.start)
 
     def set(self, cell: Cell, value: Value | None, time: int) -> None:
-        spend()
+        meter.done += 1
         self.journal.append((cell, cell.value, cell.written))
         cell.value, cell.written = value, time
 
@@ -222,14 +222,8 @@ class Machine(ABC):
                 self.trace.stores.append(Store(site, cell, value))
         self.set(cell, value, site.time)
 
-    @contextmanager
-    def within(self, context: Context) -> Iterator[None]:
-        outer, statement = self.context, self.statement
-        self.context = context
-        try:
-            yield
-        finally:
-            self.context, self.statement = outer, statement
+    def within(self, context: Context) -> _Within:
+        return _Within(self, context)
 
     @contextmanager
     def aside(self, frame: Frame) -> Iterator[None]:
@@ -254,6 +248,20 @@ class Machine(ABC):
             instance.construct = None
             with self.aside(instance.site.frame):
                 construct()
+
+
+class _Within:
+    """Runs a block in another context. A generator would take several times as long."""
+
+    def __init__(self, m: Machine, context: Context) -> None:
+        self._saved = m, m.context, m.statement
+        m.context = context
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *failure: object) -> None:
+        m, m.context, m.statement = self._saved
 
 
 def _is_changed_in_place(value: Value) -> bool:

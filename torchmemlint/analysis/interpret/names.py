@@ -20,6 +20,11 @@ _LEAVES_AN_IMPORT = ast.Import | ast.ImportFrom | ast.Expr
 
 
 def load(m: Machine, name: str, node: ast.AST) -> Value:
+    context = m.context
+    frame = context.frame
+    cell = frame.cells.get(name)
+    if cell and cell.value and cell.written >= (context.loop.start if context.loop else ALWAYS):
+        return m.refine(cell.value)
     frame = _frame_of(m, name)
     return lookup(m, frame, name, node) or _unbound(m, frame, name, node)
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from torchmemlint.knowledge.library import Hook
 from torchmemlint.project.garbage import track
 from torchmemlint.project.modules import Scope
-from torchmemlint.project.work import Counted, spend
+from torchmemlint.project.work import Counted, meter, spend
 
 Place = Literal["device", "host", "meta"]
 # The time of what has always been there, such as constants.
@@ -42,6 +42,9 @@ class Role(Enum):
     # It required one for a while.
     FORMER_LEAF = auto()
     VOLATILE = auto()
+
+    # Enum's own hash is written in Python, and roles are looked up all the time.
+    __hash__ = object.__hash__
 
 
 class Over(Enum):
@@ -105,7 +108,7 @@ class Value:
         self.cells: dict[Hashable, Cell] = {}
         if parents:
             self.parents = Parents(parents)
-            spend(len(parents))
+            meter.done += len(parents)
             for parent in parents:
                 parent.users.append(self)
 
