@@ -105,10 +105,9 @@ def test_a_function_is_known_by_what_was_imported(function, count, name):
 def test_a_finding_that_rests_on_a_name_says_so(path, monkeypatch):
     text = path.read_text()
     silent = places(each for each in check(text, path) if "is taken for" not in labels(each))
-    guessing = conventions.Guess.means
-    monkeypatch.setattr(
-        conventions.Guess, "means", lambda guess, name: guess in HOLD_BACK and guessing(guess, name)
-    )
+    for guess in vars(conventions).values():
+        if isinstance(guess, conventions.Guess) and guess not in HOLD_BACK:
+            monkeypatch.setattr(guess, "means", lambda name: False)
     # Names also pick the functions that are worth a run, which decides nothing about them.
     monkeypatch.setattr("torchmemlint.analysis.planning.has_signs", lambda scope: True)
     assert not silent or silent <= places(check(text, path))

@@ -15,7 +15,7 @@ from torchmemlint.project.trees import last_name
 from torchmemlint.source import imports
 
 # A tree takes about thirty times the memory of its text.
-_CHARACTERS_KEPT = 3_000_000
+_CHARACTERS_KEPT = 5_000_000
 # Of other files, for one check.
 MOST_CHARACTERS_READ = 3_000_000
 # Factories are looked into only for a class and a method that no more files name.

@@ -135,7 +135,9 @@ def _distance(m: Machine) -> int:
         if not (is_inherited or _builds_a_module(frame.scope, frame.receiver)):
             distance += 1
         frame = frame.caller.frame
-    return distance
+    # A global of another file is set up one call away.
+    is_elsewhere = frame.scope.module is not m.project.main and frame.scope.parent is None
+    return distance + is_elsewhere
 
 
 def _is_plain_work(m: Machine) -> bool:
