@@ -254,14 +254,14 @@ class _Within:
     """Runs a block in another context. A generator would take several times as long."""
 
     def __init__(self, m: Machine, context: Context) -> None:
-        self._saved = m, m.context, m.statement
+        self._m, self._saved = m, (m.context, m.statement)
         m.context = context
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *failure: object) -> None:
-        m, m.context, m.statement = self._saved
+        self._m.context, self._m.statement = self._saved
 
 
 def _is_changed_in_place(value: Value) -> bool:
