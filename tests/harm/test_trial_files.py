@@ -81,6 +81,12 @@ NATIVE_WRITERS = """
     assert len(torch.jit.load("traced.pt").bias) == len(run)
     tokenizers.Tokenizer(tokenizers.models.WordLevel({run: 0}, run)).save("tokenizer.json")
     assert tokenizers.Tokenizer.from_file("tokenizer.json").get_vocab() == {run: 0}
+    pathlib.Path("corpus.txt").write_text(run)
+    pieces = tokenizers.ByteLevelBPETokenizer()
+    pieces.train(["corpus.txt"], min_frequency=1, show_progress=False)
+    assert pieces.save_model(".") == ["./vocab.json", "./merges.txt"]
+    loaded = tokenizers.ByteLevelBPETokenizer.from_file("vocab.json", "merges.txt")
+    assert loaded.get_vocab() == pieces.get_vocab()
     numpy.save("array.npy", numpy.zeros(4))
     numpy.load("array.npy", mmap_mode="r+")[0] = len(run)
     assert numpy.load("array.npy")[0] == len(run)

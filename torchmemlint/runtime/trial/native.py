@@ -6,6 +6,8 @@ import contextlib
 import functools
 import os
 import re
+import shutil
+import tempfile
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +27,13 @@ class Call:
 
     def get(self, position: int, keyword: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
+
+    def put(self, position: int, keyword: str, value: Any) -> None:
+        """In place of an argument, if that was given."""
+        if position < len(self.args):
+            self.args[position] = value
+        elif keyword in self.kwargs:
+            self.kwargs[keyword] = value
 
 
 # Gives the place on the disk for a path, by what the call is to do with it.
@@ -132,7 +141,8 @@ class Opener:
     """A function, class or method, and which of its arguments is a path."""
 
     name: str
-    use: Use
+    # None for a folder in which it writes a few files, and returns their paths.
+    use: Use | None
     position: int = 0
     keyword: str = ""
 
@@ -158,6 +168,14 @@ OPENERS: Mapping[str, Sequence[Opener]] = {
     "tokenizers": (
         Opener("Tokenizer.save", replaces, 1, "path"),
         Opener("Tokenizer.from_file", reads, 0, "path"),
+        Opener("Tokenizer.train", reads, 1, "files"),
+        Opener("models.Model.save", None, 1, "folder"),
+        *(
+            Opener(f"models.{model}.{method}", reads, position, keyword)
+            for model in ("BPE", "WordLevel", "WordPiece")
+            for method in ("from_file", "read_file")
+            for position, keyword in enumerate(("vocab", "merges") if model == "BPE" else ("vocab",))
+        ),
     ),
     "sentencepiece": (Opener("SentencePieceProcessor.LoadFromFile", reads, 1),),
     "sqlite3": (Opener("connect", database, 0, "database"),),
@@ -212,7 +230,11 @@ def redirect_library(layer: Layer, name: str, module: ModuleType) -> None:
     substitutes = {}
     for opener, owner, attribute in _present(OPENERS[name], module):
         original = getattr(owner, attribute)
-        call = functools.partial(_call_in_layer, layer, opener, original)
+        call = (
+            functools.partial(_call_in_layer, layer, opener, original)
+            if opener.use
+            else functools.partial(_call_in_scratch_folder, opener, original)
+        )
         if not isinstance(owner, type):
             substitutes[original] = substitute(original, call)
             setattr(owner, attribute, substitutes[original])
@@ -246,10 +268,17 @@ def _call_in_layer(layer: Layer, opener: Opener, original: Any, /, *args: Any, *
         if type(path) in (list, tuple):
             return type(path)(map(placed, path))
         is_path = isinstance(path, str | bytes | os.PathLike) and not _URL.match(os.fsdecode(path))
-        return opener.use(layer, os.fsdecode(path), call) if is_path else path
+        return opener.use(layer, os.fsdecode(path), call) if is_path and opener.use else path
 
-    if opener.position < len(args):
-        call.args[opener.position] = placed(args[opener.position])
-    elif opener.keyword in kwargs:
-        call.kwargs[opener.keyword] = placed(kwargs[opener.keyword])
+    call.put(opener.position, opener.keyword, placed(call.get(opener.position, opener.keyword)))
     return original(*call.args, **call.kwargs)
+
+
+def _call_in_scratch_folder(opener: Opener, original: Any, /, *args: Any, **kwargs: Any) -> list[str]:
+    """To fill the folder in the layer would copy all that it holds, and it is often the whole project."""
+    call = Call(list(args), kwargs)
+    folder = call.get(opener.position, opener.keyword)
+    with tempfile.TemporaryDirectory() as scratch:
+        call.put(opener.position, opener.keyword, scratch)
+        files = original(*call.args, **call.kwargs)
+        return [shutil.copyfile(file, os.path.join(folder, os.path.basename(file))) for file in files]
