@@ -1,5 +1,6 @@
 """A report replaces only an empty file or an earlier report."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -8,8 +9,10 @@ import pytest
 from harm.running import PROGRAM, TRAINING, WATCH, run, write
 
 from torchmemlint.cli import main
+from torchmemlint.cli.report_files import ReportFile
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "train.py")
+REPORT = b"No leak.\n  Watched 40 steps on cpu.\n"
 COMMANDS = {
     "watch page": lambda path: ["watch", "--html", path, *PROGRAM],
     "watch text": lambda path: ["watch", "--output-file", path, *PROGRAM],
@@ -70,6 +73,29 @@ def test_a_file_that_the_program_saves_there_is_kept(capfd):
     assert main(["watch", "--output-file", "model.pt", *PROGRAM]) == 2
     assert Path("model.pt").read_text() == "weights"
     assert "Not judged" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("events", ["open save write", "save open save write", "save open write save"])
+@pytest.mark.parametrize("earlier", [None, b"", REPORT])
+def test_a_log_that_the_program_keeps_there_loses_nothing(events, earlier):
+    if earlier is not None:
+        Path("job.log").write_bytes(earlier)
+    report = ReportFile("job.log")
+    with contextlib.ExitStack() as stack:
+        for event in events.split():
+            if event == "open":
+                log = stack.enter_context(open("job.log", "ab", buffering=0))
+            elif event == "write":
+                log.write(b"epoch 1\n")
+            else:
+                with contextlib.suppress(FileExistsError):
+                    report.save(REPORT)
+    with pytest.raises(FileExistsError):
+        report.save(REPORT)
+    assert Path("job.log").read_bytes().strip() == b"epoch 1"
+    # The next run leaves it too.
+    with pytest.raises(FileExistsError):
+        ReportFile("job.log")
 
 
 @pytest.mark.skipif(os.name != "posix", reason="makes a pipe")

@@ -11,7 +11,6 @@ from functools import partial
 from importlib import import_module
 
 from torchmemlint.cli.check_options import parse_options, settings_finder
-from torchmemlint.cli.report_files import save_report
 from torchmemlint.cli.streams import USAGE_ERROR, complain, emit
 from torchmemlint.engine import baseline, cache
 from torchmemlint.engine.linter import Linter
@@ -103,7 +102,7 @@ def _show_diff(options: Namespace, outcome: Outcome, changes: Sequence[Change]) 
     from torchmemlint.report.check import diff
 
     if options.output_file:
-        save_report(options.output_file, diff.as_patch(changes))
+        options.output_file.save(diff.as_patch(changes))
     elif sys.stdout.isatty():
         emit(diff.as_text(changes), sys.stdout)
     else:
@@ -121,7 +120,7 @@ def _show_report(options: Namespace, linter: Linter, outcome: Outcome, changes: 
         render = import_module(f"torchmemlint.report.check.{options.output_format}").render
         text = render(outcome.report, Context(linter.files))
     if options.output_file:
-        save_report(options.output_file, str(text).encode())
+        options.output_file.save(str(text).encode())
     else:
         emit(text, stream)
     if for_people and not options.output_file:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
-from torchmemlint.cli.report_files import SOURCE_SUFFIXES, report_path
+from torchmemlint.cli.report_files import SOURCE_SUFFIXES, report_file
 from torchmemlint.cli.shared_options import parse_with_paths
 from torchmemlint.settings import LEVELS
 from torchmemlint.settings.finder import SettingsFinder
@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("output").add_argument
     add("--output-format", choices=FORMATS, default="full", help="default: full")
-    add("-o", "--output-file", type=report_path, metavar="FILE", help="write the report here")
+    add("-o", "--output-file", type=report_file, metavar="FILE", help="write the report here")
     add("--statistics", action="store_true", help="show only the count for each rule")
     add("--show-limits", action="store_true", help="name the calls and callers that were not followed")
     add("--fail-on", choices=LEVELS, help="the lowest level that gives exit status 1 (default: note)")

@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 
 from torchmemlint.cli.confirm_options import DEFAULT_STEPS, PROGRAM_SECONDS, SNIPPET_SECONDS, parse_options
-from torchmemlint.cli.report_files import save_report
 from torchmemlint.cli.streams import USAGE_ERROR, complain, emit
 from torchmemlint.engine.linter import Linter
 from torchmemlint.engine.results import FileError
@@ -50,7 +49,7 @@ def main(argv: list[str]) -> int:
     if arguments.html:
         from torchmemlint.report.measure import confirm_html
 
-        save_report(arguments.html, confirm_html.render(confirmation).encode())
+        arguments.html.save(confirm_html.render(confirmation).encode())
     if confirmation.interrupted:
         raise KeyboardInterrupt
     return USAGE_ERROR if errors or confirmation.failed else int(bool(confirmation.confirmed))

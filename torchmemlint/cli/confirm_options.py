@@ -6,7 +6,7 @@ import argparse
 import math
 import re
 
-from torchmemlint.cli.report_files import report_path
+from torchmemlint.cli.report_files import report_file
 from torchmemlint.cli.run_options import card
 from torchmemlint.cli.shared_options import parse_with_paths
 from torchmemlint.measure.trial import GRACE_SECONDS
@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--output-format", choices=("full", "concise", "json"), default="full", help="default: full")
     add(
         "--html",
-        type=report_path,
+        type=report_file,
         metavar="FILE",
         help="also write a page with the code and its memory curves",
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 
-from torchmemlint.cli.report_files import report_path
+from torchmemlint.cli.report_files import report_file
 from torchmemlint.runtime.gpu.cards import CARDS, MOST_CONTEXT, USUAL_CAPABILITY, Card
 from torchmemlint.settings.sizes import parse_size
 
@@ -33,12 +33,12 @@ def add_outputs(parser: argparse.ArgumentParser) -> None:
     add("--output-format", choices=("full", "json"), default="full", help="default: full")
     add(
         "--output-file",
-        type=report_path,
+        type=report_file,
         metavar="FILE",
         help="write the report here, not to standard output",
     )
     add("--details", action="store_true", help="show the peak and its remedies in full, even if it fits")
-    add("--html", type=report_path, metavar="FILE", help="also write a page with charts and the code")
+    add("--html", type=report_file, metavar="FILE", help="also write a page with charts and the code")
 
 
 def count(text: str) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from rich.text import Text
 
-from torchmemlint.cli.report_files import is_stream, save_report
+from torchmemlint.cli.report_files import ReportFile
 from torchmemlint.cli.streams import complain, emit
 from torchmemlint.measure.forecast.results import Forecast
 from torchmemlint.measure.watch.results import Results
@@ -22,17 +22,18 @@ _SECONDS_BETWEEN_DRAFTS, _SHARE_FOR_DRAFTS = 5, 0.01
 
 def write_reports(results: Results, arguments: argparse.Namespace, forecast: Forecast | None = None) -> None:
     report = _report(results, arguments, forecast)
-    if arguments.output_file:
-        try:
+    try:
+        if arguments.output_file:
             _write(arguments.output_file, str(report))
-        except OSError:
-            # The run may have taken days.
+        else:
             emit(report, sys.stdout)
-            raise
-    else:
+    except OSError:
+        # The run may have taken days.
         emit(report, sys.stdout)
-    if arguments.html:
-        _write(arguments.html, _page(results, forecast))
+        raise
+    finally:
+        if arguments.html:
+            _write(arguments.html, _page(results, forecast))
 
 
 class Drafts:
@@ -42,7 +43,7 @@ class Drafts:
         self._arguments = arguments
         # A pipe cannot be rewritten.
         self._output_file, self._html = (
-            path if path and not is_stream(path) else None for path in (arguments.output_file, arguments.html)
+            file if file and not file.is_stream else None for file in (arguments.output_file, arguments.html)
         )
         self._due = time.monotonic() + _SECONDS_BETWEEN_DRAFTS
 
@@ -52,10 +53,11 @@ class Drafts:
         start = time.thread_time()
         results, forecast = so_far()
         # The last writing tells of a file that cannot be written.
-        with contextlib.suppress(OSError):
-            if self._output_file:
+        if self._output_file:
+            with contextlib.suppress(OSError):
                 _write(self._output_file, str(_report(results, self._arguments, forecast)))
-            if self._html:
+        if self._html:
+            with contextlib.suppress(OSError):
                 _write(self._html, _page(results, forecast))
         cost = time.thread_time() - start
         self._due = time.monotonic() + max(_SECONDS_BETWEEN_DRAFTS, cost / _SHARE_FOR_DRAFTS)
@@ -77,5 +79,5 @@ def _page(results: Results, forecast: Forecast | None) -> str:
     return watch_html.render(results, forecast)
 
 
-def _write(path: str, text: str) -> None:
-    save_report(path, text.encode(errors="backslashreplace"))
+def _write(file: ReportFile, text: str) -> None:
+    file.save(text.encode(errors="backslashreplace"))
