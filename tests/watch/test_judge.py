@@ -34,7 +34,7 @@ HOLDERS = {
     "a limit that fits": (lambda step: blocks(step, filled=step, limit=1000), {}, "capacity"),
     "a limit that cannot": (lambda step: blocks(step, filled=step, limit=10**6), {}, "leak tensors"),
     "a limit that moves": (lambda step: blocks(step, filled=step, limit=step + 1), {}, "leak tensors"),
-    "one pass": (blocks, {"loop": ONE_PASS}, "pass"),
+    "one pass": (blocks, {"loop": ONE_PASS}, "pass, not judged"),
     "graphs in one pass": (graphs, {"loop": ONE_PASS}, "leak graphs"),
     "a pass that has not ended": (blocks, {"loop": ONE_PASS | {"passes": 0}}, "leak tensors"),
     "a total for each epoch": (lambda step: graphs(step % 50), {}, "leak graphs"),
@@ -157,6 +157,14 @@ def test_no_excuse_for_a_holder_hides_what_else_the_heap_gains(name):
 def test_garbage_that_waits_for_a_full_collection(each, is_partly_collected, expected):
     facts = {"path": ("garbage", ".<Model>"), "is_partly_collected": is_partly_collected}
     assert outcome(replay(lambda step: tensor(each * step), facts=facts)) == expected
+
+
+def test_what_one_pass_collects_is_told_however_small_and_fails_no_run():
+    results = replay(lambda step: Reading(Size(host=3000 * step, tensors=step), 1, step), loop=ONE_PASS)
+    assert watch_words.verdict(results).startswith("Not judged: memory grew with each batch")
+    assert watch_words.bounded(results.bounded).endswith("622 kB in one pass over a loader, 3.36 kB a step")
+    assert [exit_status(results, limit, None) for limit in (None, 1000)] == [0, 0]
+    assert exit_status(replay(blocks, loop=ONE_PASS, heap=lambda step: 150_000 * step), 1000, None) == 1
 
 
 def test_exit_statuses():

@@ -10,7 +10,7 @@ from torchmemlint.measure.units import size
 from torchmemlint.measure.watch.loops import Judgement
 from torchmemlint.measure.watch.places import place
 from torchmemlint.measure.watch.remedies import UNEXPLAINED, remedy
-from torchmemlint.measure.watch.results import Bounded, Leak, Unexplained
+from torchmemlint.measure.watch.results import ONE_PASS, Bounded, Leak, Unexplained
 from torchmemlint.measure.watch.verdicts import Growth
 from torchmemlint.runtime.census.sizes import ANY, GARBAGE, OUTSIDE, Path, Size, scope, written
 
@@ -73,7 +73,7 @@ def _leak(group: list[_Found], rates: Counter[str]) -> Leak:
 def bounded_in(loops: Sequence[Judgement]) -> Iterator[Bounded]:
     for group in _groups(loops, "bounded"):
         (growth, loop), common = group[0], _common(group)
-        if common["final_bytes"] >= _LEAST_BOUNDED or growth.reason == "capacity":
+        if common["final_bytes"] >= _LEAST_BOUNDED or growth.reason in ("capacity", "pass"):
             yield Bounded(
                 **common,
                 reason=growth.reason or "",
@@ -99,10 +99,11 @@ def doubts_in(loop: Judgement) -> list[str]:
     for rest in (it for it in loop.remainders if not it.is_certain):
         subject = "the allocator's reserve" if rest.kind == "reserve" else "memory that no holder explains"
         gains.append((subject, rest.bytes))
-    return [
+    doubts = [
         f"{subject} has gained {size(gain)}; a longer run would tell whether it leaks"
         for subject, gain in sorted(gains, key=lambda entry: -entry[1])[:_MOST_DOUBTS]
     ]
+    return doubts + [ONE_PASS for it in loop.growths if (it.verdict, it.reason) == ("bounded", "pass")]
 
 
 def _released_every(growth: Growth) -> int | None:

@@ -26,7 +26,8 @@ def failure(results: Results, max_growth: int | None, max_peak: int | None) -> F
         return GROWTH
     if results.has_faults:
         return Failure("the watcher failed, so the run was not judged", is_measured=False)
-    if max_growth is not None and not results.judged:
+    # Collecting a data set's results is what many sound programs are for.
+    if max_growth is not None and not results.judged and not results.is_doubted_only_for_one_pass:
         return Failure("growth has a limit, but was not judged; the report says why", is_measured=False)
     if max_peak is not None and results.peak.method != "traced":
         return Failure("the peak has a limit, but only a lower bound of it is known", is_measured=False)

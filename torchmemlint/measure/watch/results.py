@@ -12,6 +12,8 @@ Curve = tuple[tuple[int, int], ...]
 # Whether a remedy changes what the model learns.
 Learning = Literal["no", "slightly", "yes"]
 
+ONE_PASS = "what one pass collects grows with the data; a second pass would tell results from a leak"
+
 
 @dataclass(frozen=True)
 class Place:
@@ -279,6 +281,10 @@ class Results:
     watch_seconds: float
     # What a trial would have done to files.
     dropped_writes: tuple[DroppedWrite, ...] = ()
+
+    @property
+    def is_doubted_only_for_one_pass(self) -> bool:
+        return self.doubts == (ONE_PASS,)
 
     def exceeds(self, max_growth: float) -> bool:
         rates = [it.bytes_per_step for it in self.leaks] + [it.bytes_per_step for it in self.unexplained]

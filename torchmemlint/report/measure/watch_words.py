@@ -70,6 +70,8 @@ def verdict(results: Results) -> str:
         return "Memory grows, but no holder was found."
     if results.has_faults:
         return "Not judged: the watcher failed."
+    if results.is_doubted_only_for_one_pass:
+        return "Not judged: memory grew with each batch, and the run ended after one pass over the data."
     if results.doubts:
         return "Not judged: memory has grown, but too briefly or too slowly to tell."
     if not results.steps:
@@ -171,7 +173,7 @@ def bounded(group: Sequence[Bounded]) -> str:
             "members": f"will stop at about {final}, once each member has been used",
             "levelled": f"has levelled off at about {final}",
             "released": f"reaches {final} and is emptied {every}",
-            "pass": f"has collected {final} in one pass over a loader",
+            "pass": f"has collected {final} in one pass over a loader, {rate(first)}",
             "sequence": f"grows with the sequence, and has reached {final}",
         }[first.reason]
     return f"`{first.holder}` {what}{processes(group)}"
