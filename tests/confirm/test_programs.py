@@ -12,7 +12,7 @@ from confirm.harness import ENVIRONMENT, confirm, is_gone, wait_until, write
 ENDLESS = """
     import atexit, signal
     import torch
-    from steps import evaluate, score, warmed
+    from steps import evaluate, score, warmed, keep
 
     def save(*_):
         open("checkpoint", "w").write("overwritten")
@@ -34,8 +34,10 @@ ENDLESS = """
             unseen.append(bytearray(200_000))
             late += loss if step > 100 else 0
             later += warmed(loss)
+            keep(0.0)
             print("step", step)
         evaluate(model, [])
+        keep(loss)
     finally:
         save()
 """
@@ -53,6 +55,9 @@ STEPS = """
 
     def warmed(value):
         return value if len(spreads) > 100 else 0
+
+    def keep(value, values=[]):
+        values.append(value)
 """
 
 
@@ -61,7 +66,18 @@ def endless(tmp_path_factory):
     folder = tmp_path_factory.mktemp("endless")
     write(folder, {"train.py": ENDLESS, "steps.py": STEPS, "checkpoint": "precious"})
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
-    lines = ("--at", "steps.py:5", "--at", "steps.py:10", "--at", "train.py:23", "--at", "train.py:24")
+    lines = (
+        "--at",
+        "steps.py:5",
+        "--at",
+        "steps.py:10",
+        "--at",
+        "train.py:23",
+        "--at",
+        "train.py:24",
+        "--at",
+        "steps.py:16",
+    )
     outcome = confirm(
         folder, "train.py", *lines, "--keep-writes", "--steps", 30, "--run", sys.executable, "train.py"
     )
@@ -92,6 +108,11 @@ def test_a_model_frozen_out_of_sight_refutes_the_finding(endless):
 def test_a_line_is_not_refuted_during_its_warm_up(endless, line, cause):
     result = endless.outcome.result("train.py", line, code=None)
     assert (result["verdict"], cause in result["reason"]) == ("inconclusive", True)
+
+
+def test_a_line_is_not_refuted_before_each_of_its_callers_has_run(endless):
+    result = endless.outcome.result("steps.py", 16, code=None)
+    assert (result["verdict"], "the call at train.py:28" in result["reason"]) == ("inconclusive", True)
 
 
 def test_a_line_that_never_ran_is_inconclusive(endless):

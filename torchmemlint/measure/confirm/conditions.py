@@ -70,7 +70,18 @@ class Conditions:
         """Each with its file's module. Those that the statement's values lead to come first."""
         for seen in (self._behind([statement], set(self._guards(statement))), self._bearing_on(statement)):
             for part in sorted(self._turning_parts(seen), key=extent):
-                yield next(it for it in self._ancestors(part) if isinstance(it, ast.Module)), part
+                yield self._file_of(part), part
+
+    def calls_leading_to(self, statement: ast.stmt) -> Iterator[tuple[ast.AST, ast.AST]]:
+        """Each with its file's module."""
+        found: list[ast.AST] = [statement]
+        for node in found:
+            if isinstance(function := self._scope(node), FUNCTIONS):
+                found += [call for call in self._calls[function.name] if call not in found]
+        return ((self._file_of(call), call) for call in found[1:])
+
+    def _file_of(self, node: ast.AST) -> ast.AST:
+        return next(it for it in self._ancestors(node) if isinstance(it, ast.Module))
 
     def _bearing_on(self, statement: ast.stmt) -> set[ast.AST]:
         """The guards on the way to the statement are left out: it has been seen to run."""

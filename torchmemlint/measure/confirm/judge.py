@@ -48,7 +48,7 @@ def unless_early(refutation: Judgement, variant: Variant, record: Record) -> Jud
     last_step = record.readings[-1][0] if record.readings else 0
     if doubt := _awaited(variant.site, record, last_step):
         return Judgement("inconclusive", f"{refutation.reason} so far, but {doubt}")
-    if doubt := unfollowed(variant):
+    if doubt := unfollowed(variant, record.callers):
         return Judgement("inconclusive", f"{refutation.reason} so far, but {doubt}; {_TO_THE_END}")
     return replace(refutation, assumptions=(*refutation.assumptions, _STOPPED.format(last_step)))
 

@@ -1,4 +1,4 @@
-"""Looks for what may change a line's outcome in the project's other files, where no probe follows it."""
+"""Looks for what may change a line's outcome and has no probe: other files, and other callers."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from torchmemlint.source.disk import relative_path
 _MOST_FILES = 100
 
 
-def unfollowed(variant: Variant) -> str | None:
-    """In words, what bears on the line and was not watched."""
+def unfollowed(variant: Variant, callers: set[tuple[str, int]]) -> str | None:
+    """In words, what bears on the line and was not watched. A snippet tries each caller, and gives none."""
     site, own = variant.site, _parsed(variant.text)
     statements = (it for it in ast.walk(own) if isinstance(it, ast.stmt))
     statement = next(it for it in statements if position(it) == site.statement)
@@ -31,6 +31,10 @@ def unfollowed(variant: Variant) -> str | None:
     for tree, part in _conditions(*paths).anywhere(statement):
         if (tree, extent(part)) not in watched:
             return f"`{ast.unparse(part)}` at {relative_path(paths[tree])}:{extent(part)[0]} may turn later"
+    for tree, call in _conditions(*paths).calls_leading_to(statement) if callers else ():
+        first, _, last, _ = extent(call)
+        if callers.isdisjoint((os.path.realpath(paths[tree]), line) for line in range(first, last + 1)):
+            return f"the call at {relative_path(paths[tree])}:{first} has yet to reach it"
     return None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -36,6 +37,8 @@ class Record:
     gpus: dict[str, int] = field(default_factory=dict)
     # The first step in which each of the site's conditions, by its number, had an outcome.
     outcomes: dict[tuple[int, bool], int] = field(default_factory=dict)
+    # The files and lines that were on the stack when it ran in a program.
+    callers: set[tuple[str, int]] = field(default_factory=set)
     doubt: str | None = None
     ran: bool = False
 
@@ -97,6 +100,8 @@ class Record:
                 self.used_at = event["step"]
             case "outcome":
                 self.outcomes[event["condition"], event["outcome"]] = event["step"]
+            case "caller":
+                self.callers.add((os.path.realpath(event["path"]), event["line"]))
             case "raised":
                 self.raised = self.raised or event
             case "gpu":

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,7 @@ import torch
 from torch.compiler import is_compiling
 
 from ..census.census import undisturbed
+from ..census.frames import place_of, stack
 from ..usage import gpu_room, gpu_usage, host_bytes
 from ..watch.failures import is_out_of_memory
 from .gauges import GAUGES
@@ -77,6 +79,7 @@ class Probe:
         self._entered_in_step = -1
         self._collected: list[object] = []
         self._outcomes: set[tuple[int, bool]] = set()
+        self._callers: set[tuple[str, int]] = set()
         self._spent = 0.0
         self._broken = False
         self._gpu_name = gpu_name
@@ -181,6 +184,10 @@ class Probe:
         self.executions += 1
         if self.executions == 1:
             self.send("ran")
+        for frame in () if self.is_snippet else stack(sys._getframe()):
+            if (line := place_of(frame)) not in self._callers:
+                self._callers.add(line)
+                self.send("caller", path=line[0], line=line[1])
         is_first = any(self.instances.visit(it, self.steps) for it in values_of([owner] if owner else []))
         if not self.steps or self.steps != self._entered_in_step:
             self._entered_in_step, self._leader = self.steps, self.instances.current
