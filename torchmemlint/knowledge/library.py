@@ -51,6 +51,8 @@ class Library:
     # Calls whose result keeps the models that it is given; models with a score per token at each position.
     holders: str = ""
     language_models: str = ""
+    # Classes whose `update` adds its argument to `sum` as it is, and whose `reset` starts that afresh.
+    meters: str = ""
     # By the last name of a base class.
     hooks: Mapping[str, Mapping[str, Hook]] = field(default_factory=dict)
     driver: Driver | None = None

@@ -13,6 +13,7 @@ from torchmemlint.analysis.interpret import (
     generators,
     heap,
     loops,
+    meters,
     metrics,
     names,
     networks,
@@ -181,6 +182,7 @@ class Interpreter(Machine):
             known = (
                 python_calls.call(self, path, arguments, node)
                 or drivers.build(self, path, arguments, node)
+                or meters.build(self, path, node)
                 or torch_calls.call(self, path, arguments, node)
             )
         if known is not None:
@@ -253,8 +255,10 @@ class Interpreter(Machine):
                 self, receiver, str(getattr(arguments.get(0, "name"), "value", "")), default, node
             )
             return Const(None)
-        return drivers.call_method(self, receiver, name, arguments, node) or opaque.inherited(
-            self, receiver, name, arguments, node
+        return (
+            drivers.call_method(self, receiver, name, arguments, node)
+            or meters.call_method(self, receiver, name, arguments, node)
+            or opaque.inherited(self, receiver, name, arguments, node)
         )
 
 

@@ -69,6 +69,11 @@ def holds_models(path: str) -> bool:
     return bool(re.fullmatch(library_of(path).holders, path))
 
 
+@lru_cache(4096)
+def is_meter(path: str) -> bool:
+    return bool(re.fullmatch(library_of(path).meters, path))
+
+
 def scores_vocabulary(path: str) -> bool:
     return bool(path and re.fullmatch(library_of(path).language_models, path))
 

@@ -7,6 +7,7 @@ LIBRARY = Library(
     hook_adders=r"pytorch_grad_cam\.(\w+\.)?\w*CAM\w*",
     factories=r"torch(vision|audio)\.models\..*|timm\.(models\.)?create_model",
     weightless=r".*(\.transforms|_Weights|list_models|get_weight|get_model_weights)\b.*",
+    meters=r"timm\.utils\.(metrics\.)?AverageMeter",
     module_bases=r"(torchvision|torchaudio|timm)\.models\..*",
 )
 # The calls among which `hook_adders` are, and the members through which their hooks are removed.
