@@ -136,7 +136,7 @@ def _distance(m: Machine) -> int:
             distance += 1
         frame = frame.caller.frame
     # A global of another file is set up one call away.
-    is_elsewhere = frame.scope.module is not m.project.main and frame.scope.parent is None
+    is_elsewhere = frame.scope.parent is None and frame.scope.module not in (m.project.main, m.entry.module)
     return distance + is_elsewhere
 
 
