@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator
 from functools import cache
 
 from torchmemlint.analysis.flow.lineage import ingredients
@@ -9,6 +10,7 @@ from torchmemlint.analysis.values.base import Link, Role, Value
 from torchmemlint.analysis.values.data import (
     ANY,
     Alias,
+    Call,
     Carried,
     Choice,
     Const,
@@ -44,6 +46,20 @@ class Evidence:
         self._is_computed = cache(self._comes_from_a_call)
         for backward in trace.backwards:
             self._follow(backward)
+        self._learning = set(map(_use_of, self._calls_that_learn(trace)))
+
+    def learns(self, call: Call) -> bool:
+        """However it was frozen, training shows that some weights were left, as a new head's are."""
+        return _use_of(call) in self._learning
+
+    def _calls_that_learn(self, trace: Trace) -> Iterator[Call]:
+        """A backward pass goes through their outputs, though the model's inputs bring no graph."""
+        model = None
+        for call in trace.calls:
+            model = model if call.site.context.depth else call
+            is_live = call.result in self.live or call.result in self.holders
+            if model and call.freezing and call.site.grad and is_live:
+                yield from () if any(map(self._is_computed, model.arguments.values())) else (call,)
 
     def _follow(self, backward: Backward) -> None:
         pending = [(backward.root, True)]
@@ -126,6 +142,11 @@ class Evidence:
         if isinstance(value, Carried) and isinstance(value.entry, Const | Tensor):
             return not _is_a_count(value)
         return value.link is Link.GRAPH and not value.is_object and any(map(self._is_computed, value.parents))
+
+
+def _use_of(call: Call) -> Hashable:
+    """Inside a model, a layer's output may owe its graph to the layers before it."""
+    return call.callee, call.freezing, call.site.node if call.site.context.depth else None
 
 
 def _is_a_count(carried: Carried) -> bool:

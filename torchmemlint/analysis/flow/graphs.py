@@ -15,6 +15,7 @@ from torchmemlint.analysis.values.data import (
     ANY,
     Alias,
     Blend,
+    Call,
     Carried,
     Choice,
     Const,
@@ -96,11 +97,14 @@ class Graphs:
             or self.link(value) is not Link.GRAPH
         ):
             return False
-        if isinstance(value, Result) and self.modules.runs(value.call) and value.call.is_frozen is False:
+        if isinstance(value, Result) and self.modules.runs(value.call) and self._may_learn(value.call):
             return getattr(value.call.callee, "has_weights", True)
         if isinstance(value, Tensor) and (value.effect is Effect.VIEWS or value.name == "grad"):
             return value.name == "grad"
         return any(map(is_trainable, value.parents))
+
+    def _may_learn(self, call: Call) -> bool:
+        return call.is_frozen is False or self.evidence.learns(call)
 
     def is_live(self, value: Value) -> bool:
         """A graph begins in it, or a backward pass shows that it has one."""

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from torchmemlint.analysis.interpret import functions, heap, objects, tensors
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.interpret.views import view
-from torchmemlint.analysis.values.base import Cell, Over, Role, Site, Value
+from torchmemlint.analysis.values.base import Cell, Link, Over, Role, Site, Value
 from torchmemlint.analysis.values.data import (
     Alias,
     Arguments,
@@ -97,7 +97,7 @@ def begin_call(m: Machine, callee: Value, arguments: Arguments, node: ast.AST) -
     is_training = training and m.truth(training)
     call = Call(m.here(node), callee.subject, arguments)
     call.in_eval_mode = None if is_training is None else not is_training
-    call.is_frozen = m.truth(frozen) if frozen else False
+    call.is_frozen, call.freezing = m.truth(frozen) if frozen else False, frozen
     m.trace.calls.append(call)
     m.module_calls += isinstance(callee, Network) or bool(callee.subject.roles - {Role.TENSOR})
     if isinstance(callee, Network) or callee.has_role(Role.MODULE):
@@ -189,8 +189,13 @@ def run_hooks(m: Machine, module: Value, arguments: Arguments, output: Value, st
             is_replaced = hook.takes_output and all(constant(each) is ... for each in leaves(result))
             output = result if is_replaced else output
         elif not m.context.depth and hook.ran_at < start.time and module.subject in hook.layer.homes():
+            # The layer may be among the frozen ones, though the whole is trained.
+            frozen = state(module, FROZEN)
+            given = (
+                Unknown(start, (output,), Link.MAYBE) if frozen and m.truth(frozen) is not False else output
+            )
             # Of all of a module's layers, some take what others give.
-            _run_hook(m, hook, [output] if isinstance(hook.layer, Item) else [], output, start.node)
+            _run_hook(m, hook, [given] if isinstance(hook.layer, Item) else [], given, start.node)
     return output
 
 

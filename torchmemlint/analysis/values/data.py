@@ -168,6 +168,8 @@ class Call:
     # The state of the module at the time. None if it depends on the run.
     in_eval_mode: bool | None = None
     is_frozen: bool | None = False
+    # What last froze or thawed it. The calls between two such changes share this.
+    freezing: Value | None = None
     result: Value | None = None
     # Set if the module's `forward` was followed.
     end: int | None = None

@@ -16,7 +16,7 @@ These are suspects:
 - A call outside any loop, unless a function makes it to a language model.
 - A batch of one, in a loop that goes through no data.
 - A call that repeats the training step's own, with the same input.
-- A [small model](../analysis.md#small-models).
+- A [small model](../analysis.md#small-models), or one that may be frozen in part.
 - A call that gets to the model through a helper's method, if other classes define that method too.
 - Any call in a project with a module that differentiates in eval mode, as a force field does.
 
@@ -230,6 +230,7 @@ class InferenceWithGrad(Rule):
             (YES if steps.is_around_batches(step) else steps.is_long(step))
             & unless(is_one and not is_large, "each round gives the model a single item")
             & unless(is_small_graph(sources), SMALL_GRAPH)
+            & unless(all(map(_may_be_frozen, sources)), "most of the model may be frozen, and record nothing")
             & unless(self._repeats_training(call, step), "training takes as much memory for the same input")
         )
 
@@ -314,6 +315,10 @@ class InferenceWithGrad(Rule):
 def _kept_by_callee(flow: Flow, caller: Frame, keep: Keep) -> Graph | None:
     graph = flow.leaks.graph(keep)
     return graph if graph and graph.fate is Fate.KEPT and caller.start < graph.blamed.frame.start else None
+
+
+def _may_be_frozen(source: Value) -> bool:
+    return isinstance(source, Result) and source.call.is_frozen is not False
 
 
 def _differentiates(flow: Flow, loop: Loop) -> bool:
