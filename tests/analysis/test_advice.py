@@ -159,3 +159,41 @@ for x in loader:
 def test_a_mapped_cycle_names_the_loaders():
     (finding,) = check(f"{START}loaders = [loader]\nstreams = list(map(itertools.cycle, loaders))\n")
     assert finding.message == "`cycle` keeps every batch that each loader in `loaders` gives"
+
+
+READ_BACK = {
+    "list": ("features = []", "features", "features"),
+    "table": (
+        "features = collections.defaultdict(list)",
+        "features[layer._get_name()]",
+        'features["Linear"]',
+    ),
+}
+
+
+@pytest.mark.parametrize("name", READ_BACK)
+def test_an_entry_that_the_loss_reads_back_is_not_to_be_detached(name):
+    made, written, read = READ_BACK[name]
+    text = f"""{START}
+{made}
+model.register_forward_hook(lambda layer, inputs, out: {written}.append(out))
+for x in loader:
+    loss = model(x).mean() + {read}[-1].square().mean(){UPDATE}"""
+    [finding] = check(text)
+    assert finding.fix is None and "after `backward()`" in finding.help
+    removed, detached = f"{text}    {read}.pop()\n", text.replace("append(out)", "append(out.detach())")
+    assert leaks(text) and not leaks(removed)
+    assert weights(removed) == weights(text) != weights(detached)
+
+
+def test_a_line_that_trains_in_one_phase_is_graded_by_the_other():
+    text = f"""{START}
+for phase in ("train", "validate"):
+    total = 0
+    for x in loader:
+        loss = model(x).sum()
+        if phase == "train":
+            loss.backward()
+        total += loss
+"""
+    assert [each.level for each in check(text)] == ["error"]

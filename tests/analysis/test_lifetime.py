@@ -405,3 +405,27 @@ for epoch in range(2):
 @pytest.mark.parametrize("name", STORED_BEFORE)
 def test_what_is_listed_as_having_stored_no_longer_does(name):
     assert not has_list(metric_class(name)())
+
+
+@pytest.mark.parametrize("ending", ["", "metric.reset()"])
+@pytest.mark.parametrize(
+    "made",
+    [
+        "metric = BinaryAUROC().clone()",
+        "both = MetricCollection([BinaryAUROC()])\nmetric = both.clone(prefix='a')",
+    ],
+)
+def test_a_clone_of_a_metric_is_reported_if_it_really_stores(made, ending):
+    text = f"""import torch
+from torchmetrics import MetricCollection
+from torchmetrics.classification import BinaryAUROC
+{made}
+for epoch in range(3):
+    for scores in torch.rand(2, 8):
+        metric.update(scores, torch.arange(8) % 2)
+    metric.compute()
+    {ending}
+"""
+    exec(text, names := {})
+    stores = any(getattr(each, "preds", None) for each in names["metric"].modules())
+    assert [each.code for each in check(text)] == ["TML405"] * stores

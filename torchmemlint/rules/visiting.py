@@ -101,7 +101,10 @@ def _visits(rule: type[Rule], kind: type[cst.CSTNode]) -> bool:
 
 
 def _one_for_each_cause(reports: list[Report], module: Module) -> list[Report]:
-    """The surest comes first, then the rule of highest precedence, then what follows from no other."""
+    """The surest comes first, then the rule of highest precedence, then what follows from no other.
+
+    A line that trains in one phase and only piles up in another gets the graver of its two reports.
+    """
     heard: dict[Hashable, Report] = {}
     chosen = []
     # A run that several callers lead to gives the same reports each time.
@@ -121,8 +124,8 @@ def _one_for_each_cause(reports: list[Report], module: Module) -> list[Report]:
     return chosen
 
 
-def _rank(report: Report) -> tuple[int, int, bool]:
-    return -report.answer.truth, -report.rule.precedence, bool(report.follows_from)
+def _rank(report: Report) -> tuple[int, int, bool, bool]:
+    return -report.answer.truth, -report.rule.precedence, bool(report.follows_from), report.level != "error"
 
 
 def _fix(report: Report, editor: Editor) -> Fix | None:

@@ -16,7 +16,7 @@ from torchmemlint.analysis.flow.lineage import ingredients, name_of
 from torchmemlint.analysis.flow.reach import Reach
 from torchmemlint.analysis.flow.steps import Step, Steps, during
 from torchmemlint.analysis.planning import has_signs
-from torchmemlint.analysis.values.base import Link, Loop, Over, Site, Value
+from torchmemlint.analysis.values.base import Frame, Link, Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import (
     Carried,
     Choice,
@@ -29,10 +29,11 @@ from torchmemlint.analysis.values.data import (
     constant,
     leaves,
 )
-from torchmemlint.analysis.values.objects import Container, Network
+from torchmemlint.analysis.values.objects import Container, Instance, Network
 from torchmemlint.analysis.values.run import Run
 from torchmemlint.analysis.values.trace import Backward
 from torchmemlint.knowledge import conventions
+from torchmemlint.knowledge.libraries import BACKWARD_METHODS, find_hook
 from torchmemlint.knowledge.torch_operations import Effect
 from torchmemlint.project.index import Project
 from torchmemlint.project.modules import Scope
@@ -138,19 +139,21 @@ class Leaks:
         sources = [each for each in behind.sources if not self._is_used_after_loop(keep, each)]
         if not sources:
             return None
-        blamed = self._within_sight(_blamed(keep, [*sources, *behind.shown]), keep.loop)
+        blamed = self._within_sight(_blamed(keep, [*sources, *behind.shown]), keep)
         assumption = self._graphs.assumption(sources[0])
         origin = _origin(sources[0], blamed, assumption)
         fate = self._fate(keep, sources, backward)
         return Graph(YES, fate, sources, behind.live, blamed, origin, assumption)
 
-    def _within_sight(self, blamed: Site, loop: Loop) -> Site:
-        """Another file reports what it keeps itself, unless nothing there shows that it runs in a step."""
+    def _within_sight(self, blamed: Site, keep: Keep) -> Site:
+        """Another file reports what it keeps itself, if it has a step of its own that repeats that."""
         main = self._project.main
-        for site in blamed.stack() if loop.frame.scope.module is main else ():
-            if site.frame.scope.module is main:
+        repeating = {each.frame for each in self.loops[keep.site]}
+        for site in blamed.stack() if keep.loop.frame.scope.module is main else ():
+            scope = site.frame.scope
+            if scope.module is main:
                 return site
-            if has_signs(site.frame.scope):
+            if has_signs(scope) and (_is_a_step(site.frame) or site.frame in repeating):
                 break
         return blamed
 
@@ -259,6 +262,19 @@ class Leaks:
             return False
         readers = self._project.readers(name, instance.cls.scope)
         return self._project.is_common(name) or any(each not in self._run.afterwards for each in readers)
+
+
+def _is_a_step(frame: Frame) -> bool:
+    """Its own file takes it for one: it trains, or a framework or a module calls it."""
+    owner, name = frame.receiver, frame.scope.name
+    bases = (
+        owner.cls.ancestry.external
+        if isinstance(owner, Instance) and owner.cls and owner.cls.ancestry
+        else []
+    )
+    if find_hook(bases, name) or (isinstance(owner, Network) and name == "forward"):
+        return True
+    return not frame.scope.uses.called.isdisjoint(BACKWARD_METHODS)
 
 
 def _retains(backward: Backward) -> bool:

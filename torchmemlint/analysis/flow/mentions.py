@@ -12,6 +12,9 @@ from torchmemlint.project.modules import Scope
 from torchmemlint.project.trees import last_name
 from torchmemlint.project.work import spend
 
+# The use that each of these makes of the attribute that it names.
+_BY_STRING = {"getattr": "", "setattr": "="}
+
 
 class Mention(NamedTuple):
     # The method or attribute that is taken from it. Or "()", "[]", "[]=", "del[]", "=", "for", or "argument";
@@ -25,6 +28,13 @@ class Mention(NamedTuple):
         """The call of it, or of the method that is taken from it."""
         table = parents(self.scope.node)
         return table[self.node] if self.how == "()" else table[table[self.node]]
+
+    @property
+    def owner(self) -> ast.expr:
+        """For an attribute, what it is taken from."""
+        return (
+            self.node.args[0] if isinstance(self.node, ast.Call) else getattr(self.node, "value", self.node)
+        )
 
     @property
     def loops(self) -> list[ast.AST]:
@@ -51,6 +61,12 @@ def mentions_anywhere(project: Project, scope: Scope, node: ast.AST) -> list[Men
 
 def _own_mentions(scope: Scope, wanted: ast.AST) -> Iterator[Mention]:
     name, uses = last_name(wanted), scope.uses
+    if isinstance(wanted, ast.Attribute) and not uses.called.isdisjoint(_BY_STRING):
+        spend(len(uses.calls))
+        for call in uses.calls:
+            match call:
+                case ast.Call(ast.Name(function), [_, ast.Constant(key), *_]) if key == name:
+                    yield from [Mention(_BY_STRING[function], scope, call)] if function in _BY_STRING else []
     if not any(name in each for each in (uses.names, uses.bound, uses.attributes, uses.stored_attributes)):
         return
     table = parents(scope.node)
@@ -81,8 +97,7 @@ def _may_share(mention: Mention, scope: Scope) -> bool:
     ours, theirs = scope.parent, mention.scope.parent
     if not (mention.scope.is_method and ours and theirs) or ours is theirs:
         return True
-    assert isinstance(mention.node, ast.Attribute)
-    if all(each.arg != last_name(mention.node.value) for each in mention.scope.parameters[:1]):
+    if all(each.arg != last_name(mention.owner) for each in mention.scope.parameters[:1]):
         return True
     bases = [last_name(base) for cls in (ours, theirs) for base in getattr(cls.node, "bases", ())]
     return ours.name in bases or theirs.name in bases

@@ -142,7 +142,9 @@ def is_empty(value: Value) -> bool:
 def load(m: Machine, container: Container, key: Value, node: ast.AST, default: Value | None = None) -> Value:
     newest = _newest_at(m, container, key)
     if newest is not None:
-        return newest.entry
+        # It is read out of that one addition, and needs no other.
+        entry = newest.entry
+        return entry if isinstance(entry, Const | Plain) else fetched(m, newest, [entry], node)
     name = _place_in(container, key)
     cell = container.cells.get(name)
     if cell is None or cell.value is None:
@@ -284,6 +286,9 @@ def _first_use(
         value = m.join(objects, node)
     elif container.default is not None and not (key is ANY and others):
         value = _made_by_default(m, container, node)
+        if ANY in container.cells:
+            # It may be the entry that an unknown key has made.
+            value.fetched_from += (container,)
     elif loop and container.born < loop.start and (default or others or _is_updated(m, container)):
         value = default or (m.join(others, node) if others else Const(0))
         adopt(container, value)

@@ -217,10 +217,16 @@ def known_attribute(m: Machine, instance: Instance, name: str, node: ast.AST) ->
     if cell is None or cell.value is None:
         return None
     is_open = instance.is_replaced or "setattr" in m.frame.scope.uses.called
-    is_replaced = is_open and not isinstance(constant(cell.value), bool | str)
+    is_replaced = is_open and not _is_a_setting(cell.value)
     value = m.read(cell, lambda loop: cell.is_buffer or is_replaced or is_rebound(m, instance, name))
     assert value
     return heap.fetched(m, instance, [value], node) if instance.fetched_from else value
+
+
+def _is_a_setting(value: Value) -> bool:
+    """A flag, a name or a row of names."""
+    members = value.members() if isinstance(value, Container) and value.is_exact else [value]
+    return bool(members) and all(isinstance(constant(each), bool | str) for each in members)
 
 
 def is_rebound(m: Machine, owner: Value, name: str) -> bool:

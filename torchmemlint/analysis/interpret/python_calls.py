@@ -414,6 +414,9 @@ def _set_attribute(m: Machine, first: Value, arguments: Arguments, node: ast.AST
         objects.set_attribute(m, first, name, value, node)
         return Const(None)
     if value and type(first) is Instance:
+        if value.is_object and heap.is_empty(value):
+            # Any of its containers may be the one that starts afresh.
+            m.escape(first, node)
         heap.store(m, first, arguments.positional[1], value, node)
         return Const(None)
     if value and isinstance(first, Network) and not value.is_object and m.clock > 0:

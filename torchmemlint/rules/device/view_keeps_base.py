@@ -3,6 +3,9 @@
 Indexing gives a view, which shares the storage of the tensor that it came from. Keeping the first token of
 each batch keeps all the tokens. `.detach()` and `.numpy()` share that storage too; `.clone()` does not.
 
+A slice with two indices, as `[:, 0]`, is reported only if the output is known to have positions: it may be
+one of a few scores. One that goes through `.cpu()` is taken to be copied from a device.
+
 ## Bad
 
 ```python

@@ -7,7 +7,8 @@ are reused.
 Values that are backpropagated later, such as log-probabilities for a policy gradient or the outputs of a
 decoder's time steps, are left alone, unless their container is never emptied between updates. Then the help
 is to empty it if the loss needs the gradients of its entries, and to detach them if the loss takes only their
-other members, as from a replay buffer. Where the code shows neither, it gives both. A list that a module's
+other members, as from a replay buffer. Where the code shows neither, it gives both. If the loss reads back
+only the newest entry, that is to be removed or detached after `backward()`. A list that a module's
 `forward` appends to at each call is reported if nothing in the project empties it.
 
 ## Bad
@@ -59,6 +60,7 @@ from torchmemlint.analysis.flow.reach import spread
 from torchmemlint.analysis.values.base import Link, Value
 from torchmemlint.analysis.values.data import Alias, Carried, Member, Result, Unknown
 from torchmemlint.analysis.values.entries import Entries
+from torchmemlint.analysis.values.objects import Container
 from torchmemlint.knowledge.python import REMOVES
 from torchmemlint.project.trees import last_name
 from torchmemlint.project.work import reachable
@@ -69,6 +71,10 @@ _EMPTY = "empty it after each update; the loss needs the gradients of what it ke
 _DETACH_OR_EMPTY = (
     "if later updates replay its entries, detach them before they are kept; "
     "if not, empty it after each update"
+)
+_AFTER_BACKWARD = (
+    "the loss reads from it, so to detach here may stop the model from learning; "
+    "remove or detach the entry after `backward()`"
 )
 
 
@@ -94,9 +100,12 @@ class GraphInContainer(KeepingRule):
         advice = "call `.detach()` on each tensor before it is kept"
         if terms and isinstance(terms[0], cst.Name) and self.can_detach(terms, keep):
             advice = f"keep `{terms[0].value}.detach()` instead"
-        is_spent = graph.fate is Fate.SPENT
-        if is_spent:
+        is_read_back = self._is_read_by_the_loss(keep)
+        is_needed = graph.fate is Fate.SPENT or is_read_back
+        if graph.fate is Fate.SPENT:
             advice = _EMPTY if self._is_a_term_of_the_loss(keep) else _DETACH_OR_EMPTY
+        elif is_read_back:
+            advice = _AFTER_BACKWARD
         report = self.report_graph(
             node,
             keep,
@@ -104,13 +113,19 @@ class GraphInContainer(KeepingRule):
             self.kept_in(holder, terms, node),
             help=advice,
             holder=holder,
-            fix=None if is_spent else lambda editor: self.detach(editor, node, terms, keep),
+            fix=None if is_needed else lambda editor: self.detach(editor, node, terms, keep),
             when=self._is_never_taken(holder, keep) if graph.fate is Fate.UNSEEN else None,
         )
         report.trail += self._fillings(keep, graph)
         if others := self._other_members_kept(keep, graph):
             report.trail += others
             report.help += ", and detach the other outputs that it keeps"
+
+    def _is_read_by_the_loss(self, keep: Keep) -> bool:
+        """The step takes the entry out again, or some entry of a table that its container is in."""
+        tables = (each for each in keep.owners if isinstance(each, Container))
+        backwards = map(self.flow.reach.first_backward.get, filter(None, (keep.addition, *tables)))
+        return any(each and keep.loop.spans(each.site.time) for each in backwards)
 
     def _fillings(self, keep: Keep, graph: Graph) -> list[Mark]:
         """Where the graph is put into the record that is then kept."""

@@ -20,6 +20,7 @@ from torchmemlint.analysis.values.data import Member, Root, leaves
 from torchmemlint.analysis.values.objects import Container
 from torchmemlint.findings import Edit, Fix, Level
 from torchmemlint.knowledge.libraries import accelerate
+from torchmemlint.knowledge.python import REMOVES
 from torchmemlint.knowledge.torch_operations import Effect
 from torchmemlint.project.trees import last_name
 from torchmemlint.rules.edits import Editor, bracketed, method_call, render
@@ -60,12 +61,11 @@ def _may_be_reset_unseen(flow: Flow, keep: Keep, name: str) -> bool:
     attribute = ast.Attribute(ast.Name("self"), name)
     for mention in mentions_anywhere(flow.project, scope, attribute) if name.isidentifier() else ():
         is_own = mention.scope is scope or mention.scope.name == "__init__"
-        if is_own or mention.how not in ("=", "clear", "del[]", "detach_"):
+        # Under another name, any removal in that function may be from it.
+        uses = {mention.how} if mention.how else mention.scope.uses.called
+        if is_own or uses.isdisjoint(("=", "clear", "del[]", "detach_", *REMOVES)):
             continue
-        assert isinstance(mention.node, ast.Attribute)
-        owners = [
-            each.seen.get(mention.node.value) for each in flow.trace.frames if each.scope is mention.scope
-        ]
+        owners = [each.seen.get(mention.owner) for each in flow.trace.frames if each.scope is mention.scope]
         if any(each and each.subject is keep.module for each in owners):
             continue
         if not mention.scope.is_method or any(flow.project.callers(mention.scope)):

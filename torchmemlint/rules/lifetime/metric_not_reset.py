@@ -43,12 +43,15 @@ class Scorer:
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import libcst as cst
 
 from torchmemlint.analysis.flow.answers import NO, YES, Answer, mark, maybe, unless
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.lineage import ingredients
-from torchmemlint.analysis.flow.mentions import loops_around, mentions_anywhere
+from torchmemlint.analysis.flow.liveness import parents
+from torchmemlint.analysis.flow.mentions import loops_around, mentions_anywhere, mentions_in
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.steps import repetition
 from torchmemlint.analysis.values.base import Over, Site
@@ -63,7 +66,7 @@ from torchmemlint.settings import AnalysisOptions
 
 _METRICS = torchmetrics.GROWING.union(torchmetrics.STORED_BEFORE)
 _UPDATES = ("()", "update", "forward")
-_HARMLESS = (*_UPDATES, "compute", "to", "cuda", "eval")
+_HARMLESS = (*_UPDATES, "compute", "to", "cuda", "eval", "clone")
 # The last is any use that is not listed, as when it is swapped for a new list.
 _EMPTIES = ("clear", "pop", "popleft", "del[]", "")
 
@@ -84,15 +87,24 @@ class MetricNotReset(Rule):
         return site is event.site and (isinstance(event, Operation) or site.frame.is_hook)
 
     def visit_Assign(self, node: cst.Assign) -> None:
-        """`self.auroc = AUROC()`, also if it is moved or in a collection."""
+        """`self.auroc = AUROC()`, also if it is moved, cloned or in a collection."""
         target, value = node.targets[0].target, node.value
-        while moved := receiver(value, "to", "cuda"):
+        while moved := receiver(value, "to", "cuda", "clone"):
             value = moved
         metrics = self.syntax.walk(value) if last_name(value) == torchmetrics.COLLECTION else [value]
         for each in metrics if dotted(target) else ():
             for building in self.flow.operations(each, "torchmetrics.*"):
                 if stores := _stores_inputs(building):
-                    self.check_metric(target, building.site, stores)
+                    for holder in (target, *self._clones_of(target, building.site)):
+                        self.check_metric(holder, building.site, stores)
+
+    def _clones_of(self, target: cst.BaseExpression, site: Site) -> Iterator[cst.BaseExpression]:
+        """As in `self.train_metrics = metrics.clone(prefix="train_")`."""
+        scope = self.flow.scope
+        for use in mentions_in(scope, self.syntax.source_of(target)):
+            statement = parents(scope.node).get(use.call) if use.how == "clone" else None
+            if statement and isinstance(tree := self.tree_at(site, statement), cst.Assign):
+                yield from filter(dotted, [tree.targets[0].target])
 
     def check_metric(self, target: cst.BaseExpression, site: Site, stores: Answer) -> None:
         scope = self.flow.scope
