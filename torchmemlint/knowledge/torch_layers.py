@@ -89,6 +89,9 @@ MODULE_METHODS = words(
 # What a module's methods give one by one.
 WEIGHT_METHODS = frozenset({"parameters", "named_parameters"})
 PART_METHODS = frozenset({"modules", "named_modules", "children", "named_children"})
+# What a `ModuleDict` calls them, and the builtins that the containers of weights stand for.
+DICT_METHODS = {"values": "children", "items": "named_children"}
+WEIGHT_CONTAINERS = {"ParameterList": "builtins.list", "ParameterDict": "builtins.dict"}
 HOOK_METHODS = words(
     """register_backward_hook register_forward_hook register_forward_pre_hook register_full_backward_hook
     register_full_backward_pre_hook"""

@@ -101,7 +101,7 @@ class Graphs:
             return getattr(value.call.callee, "has_weights", True)
         if isinstance(value, Tensor) and (value.effect is Effect.VIEWS or value.name == "grad"):
             return value.name == "grad"
-        return any(map(is_trainable, value.parents))
+        return any(map(is_trainable, reachable(value.parents, _shown_by)))
 
     def _may_learn(self, call: Call) -> bool:
         return call.is_frozen is False or self.evidence.learns(call)
@@ -235,6 +235,12 @@ class Graphs:
             if isinstance(origin, Result) and not is_shown
             else ""
         )
+
+
+def _shown_by(value: Value) -> tuple[Value, ...]:
+    """What it is a view of, as `weight.t()` is, or the entries that it is one of."""
+    is_a_view = isinstance(value, Tensor) and value.effect is Effect.VIEWS and value.link is Link.GRAPH
+    return value.parents if is_a_view or (isinstance(value, Alias) and not value.is_whole) else ()
 
 
 def _is_plain_data(value: Value) -> bool:

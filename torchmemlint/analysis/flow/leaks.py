@@ -206,7 +206,9 @@ class Leaks:
                 unfreed.append(source)
         if not unfreed:
             return Fate.KEPT if is_retained else Fate.FREED
-        is_of_weights = all(isinstance(each, Tensor) and each.name != "grad" for each in unfreed)
+        # Inside a module, weights meet the batch.
+        operations = (each for each in unfreed if isinstance(each, Tensor) and not each.site.context.depth)
+        is_of_weights = sum(each.name != "grad" for each in operations) == len(unfreed)
         return Fate.OF_WEIGHTS if is_of_weights else Fate.KEPT
 
     def _possible_graph(self, keep: Keep, behind: Behind) -> Graph | None:
@@ -235,13 +237,14 @@ class Leaks:
             return NO
         is_per_batch = self._steps.kind(keep.loop) >= Step.BATCHES
         # What a model in eval mode gives for each batch, or what goes to the host, is no term of a loss.
-        is_result = is_per_batch or name_of(keep.value) == "cpu"
-        if is_result and any(isinstance(each, Result) and each.call.in_eval_mode for each in graph.sources):
+        is_result = is_per_batch or name_of(keep.value) == "cpu" or self._steps.loads_its_input(keep.loop)
+        is_evaluated = any(isinstance(each, Result) and each.call.in_eval_mode for each in graph.sources)
+        if is_result and is_evaluated:
             return NO
         way = self._way_out(keep)
         if not way:
             return NO
-        if is_per_batch and not isinstance(keep.loop.frame.receiver, Network):
+        if (is_per_batch or is_evaluated) and not isinstance(keep.loop.frame.receiver, Network):
             return maybe(f"it {way}, where it may be backpropagated")
         return UNKNOWN
 

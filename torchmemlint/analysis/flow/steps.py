@@ -19,6 +19,7 @@ from torchmemlint.analysis.values.data import (
     Call,
     Carried,
     Choice,
+    Const,
     Counter,
     Input,
     Item,
@@ -34,6 +35,7 @@ from torchmemlint.analysis.values.objects import (
     Ancestry,
     Class,
     Container,
+    External,
     Generator,
     Instance,
     Network,
@@ -192,6 +194,22 @@ class Steps:
 
     def models_run_in(self, loop: Loop) -> list[Call]:
         return list(filter(self._modules.runs, self.calls_in(loop.start, loop.end)))
+
+    def loads_its_input(self, loop: Loop) -> bool:
+        """Each round reads what its model is given from outside, as from a file or a camera."""
+        given = [value for call in self.models_run_in(loop)[:1] for value in call.arguments.values()]
+        return any(self._is_loaded(each, loop) for each in given[:1])
+
+    def _is_loaded(self, value: Value, loop: Loop) -> bool:
+        def made_from(each: Value) -> Sequence[Value]:
+            if isinstance(each, Result):
+                return each.call.arguments.values()
+            return () if each.born < loop.start or isinstance(each, Plain) else each.parents
+
+        parts = [each for each in reachable([value], made_from) if not isinstance(each, Const | External)]
+        reads = (each for each in parts if isinstance(each, Result | Plain) and not isinstance(each, Counter))
+        is_fresh = all(isinstance(each, Plain) or each.born > loop.start for each in parts)
+        return is_fresh and any(each.born > loop.start for each in reads)
 
     def _kind(self, loop: Loop) -> Step:
         if loop.runs_once and loop.over is not Over.CALLS:

@@ -301,7 +301,8 @@ def _first_use(
 
 
 def _is_updated(m: Machine, container: Container) -> bool:
-    return container.is_replaced or (container.kind == "dict" and m.frame.scope.uses.updates)
+    is_assigned_to = container.kind == "dict" and m.frame.scope.uses.updates
+    return container.is_replaced or container.is_counter or is_assigned_to
 
 
 def _made_by_default(m: Machine, container: Container, node: ast.AST) -> Value:

@@ -141,6 +141,8 @@ def _operation(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Va
 
 def _object(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | None:
     package, _, name = path.rpartition(".")
+    if package.startswith("torch.nn") and name in layers.WEIGHT_CONTAINERS:
+        return python_calls.call(m, layers.WEIGHT_CONTAINERS[name], Arguments(arguments.values()), node)
     if package.startswith("torch.nn") and name[:1].isupper():
         return networks.build(m, path, arguments, node)
     if package.startswith("torch.optim") and "lr_scheduler" not in package:

@@ -4,7 +4,7 @@ from torchmemlint.knowledge.library import Hook, Library, each, words
 
 LIBRARY = Library(
     words("torch"),
-    factories=r"torch\.(hub\.load|jit\.load)",
+    factories=r"torch\.(hub\.load|jit\.load|optim\.swa_utils\.AveragedModel)",
     restoring=r"torch\.jit\.load",
     module_bases=r"torch\.(nn\.(?!.*(Parameter|Function)$).+|jit\.ScriptModule)",
     hooks={"Function": each(Hook(grad=False, repeats=False), "forward backward")},

@@ -68,9 +68,18 @@ def _may_be_reset_unseen(flow: Flow, keep: Keep, name: str) -> bool:
         owners = [each.seen.get(mention.owner) for each in flow.trace.frames if each.scope is mention.scope]
         if any(each and each.subject is keep.module for each in owners):
             continue
-        if not mention.scope.is_method or any(flow.project.callers(mention.scope)):
+        if (
+            not mention.scope.is_method
+            or any(flow.project.callers(mention.scope))
+            or _is_handed_on(flow, keep)
+        ):
             return True
     return False
+
+
+def _is_handed_on(flow: Flow, keep: Keep) -> bool:
+    """Each step gives the model to code that was not followed, which may call any of its methods."""
+    return any(each.value.subject in keep.owners for each in during(flow.reach.escapes, keep.loop))
 
 
 def _piles_up_as_seen(flow: Flow, keep: Keep, graph: Graph) -> Answer:
