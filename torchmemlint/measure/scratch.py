@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
-from urllib.request import getproxies
 
 from torchmemlint.measure import landlock
 from torchmemlint.measure.shared_memory import SHARED_MEMORY
@@ -66,6 +65,9 @@ def confinement(
 
 def _own_ports() -> set[int]:
     """The program's own ports are not known yet, so native code is only kept from the web's."""
+    # It loads the whole HTTP client, which a real run has no use for.
+    from urllib.request import getproxies
+
     proxies = {urlsplit(proxy).port for proxy in getproxies().values() if "://" in proxy}
     return set(_UNPRIVILEGED_PORTS) - proxies
 

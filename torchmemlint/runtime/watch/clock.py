@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
-from ..census.frames import Place, place_of, runs_users_code, stack
+from ..census.frames import Place, place_of, runs_users_code
 from .leaks.series import CACHED_KERNELS
 from .options import STEP_KINDS
 
 # With more optimizers, loaders or call sites than this, each is taken to be a new one.
 _MOST_SOURCES = 16
+# At least so many lie between a hook and `call_site`. Looking at a frame makes an object of it.
+_OWN_FRAMES = 5
 
 
 class Loop:
@@ -97,7 +100,7 @@ def optimizer_source(optimizer: Any) -> object:
 
 def call_site() -> tuple[Place | None, int]:
     """With the instruction, since one line may call both a model and its loss."""
-    for frame in stack(sys._getframe(2)):
-        if runs_users_code(frame):
-            return place_of(frame), frame.f_lasti
-    return None, 0
+    frame: FrameType | None = sys._getframe(_OWN_FRAMES)
+    while frame and not runs_users_code(frame):
+        frame = frame.f_back
+    return (place_of(frame), frame.f_lasti) if frame else (None, 0)

@@ -16,7 +16,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch, worker
 
-from ..census.frames import stack
 from .patches import Patches
 from .peak.timer import Timer
 
@@ -40,8 +39,12 @@ class Hooks:
         self.has_optimizer = self.has_steps = self.has_autocast = False
         # Whether the calls of the modules inside a model are told too.
         self.follows_layers = False
-        # Whether the end of a model's call is.
+        # Whether the ends of a model's call and of a backward pass are.
         self.follows_calls = True
+        # One entry for each that is running, in any thread.
+        self.backward_passes: list[None] = []
+        # The ids of the optimizers that have taken a step.
+        self._stepped: set[int] = set()
         self._tell = tell
         self._patches = Patches()
         self._wrappers: list[Any] = [Timer.__bool__]
@@ -81,6 +84,7 @@ class Hooks:
     def _module_call(self, call: Any) -> Any:
         activity, tell, is_compiling = self.activity, self._tell, torch.compiler.is_compiling
         hooks, is_casting = self, torch._C._is_any_autocast_enabled
+        is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
         def followed(module: Any, args: Any, kwargs: Any) -> Any:
             output = None
@@ -92,6 +96,9 @@ class Hooks:
                 tell("layer_ended", (module, output))
 
         def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+            # Nearly all calls are of layers, while nothing is recorded.
+            if is_dynamo_compiling() or (activity.module and not hooks.follows_calls):
+                return call(self, *args, **kwargs)
             if is_compiling() or activity.compiled:
                 return call(self, *args, **kwargs)
             if is_casting():
@@ -125,13 +132,17 @@ class Hooks:
             if is_compiling() or activity.compiled or torch._C._current_graph_task_id() >= 0:
                 return run(outputs, *args, **kwargs)
             tell("backward", outputs)
+            running = self.backward_passes
             try:
+                running.append(None)
                 return run(outputs, *args, **kwargs)
             except (RuntimeError, MemoryError) as error:
                 tell("raised", error)
                 raise
             finally:
-                tell("backward_ended")
+                del running[-1:]
+                if self.follows_calls:
+                    tell("backward_ended")
 
         return run_backward
 
@@ -169,19 +180,30 @@ class Hooks:
     def _optimizer_made(self, make: Any) -> Any:
         def __init__(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             self.has_optimizer = True
+            self._stepped.discard(id(optimizer))
             make(optimizer, *args, **kwargs)
 
         return __init__
 
     def _optimizer_hook(self, event: str) -> Any:
         activity, tell, is_compiling = self.activity, self._tell, torch.compiler.is_compiling
+        stepped = self._stepped
 
         def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if not (is_compiling() or activity.compiled):
-                step = sys._getframe(1)
-                # A sharded optimizer's step calls another optimizer's.
-                if not any(frame.f_code is step.f_code for frame in stack(step.f_back)):
-                    tell(event, optimizer)
+            if is_compiling() or activity.compiled:
+                return
+            # Without a closure, nothing that is heard of happens inside a step.
+            is_routine = id(optimizer) in stepped and len(args) + len(kwargs) == 1
+            if event == "optimizer_began" and is_routine and not self.follows_calls:
+                return
+            stepped.add(id(optimizer))
+            step = sys._getframe(1)
+            # A sharded optimizer's step calls another optimizer's.
+            outer, code = step.f_back, step.f_code
+            while outer and outer.f_code is not code:
+                outer = outer.f_back
+            if not outer:
+                tell(event, optimizer)
 
         self._wrappers.append(hook)
         return hook

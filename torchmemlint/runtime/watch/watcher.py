@@ -83,7 +83,7 @@ class Watcher:
         self._lock = threading.RLock()
         self._busy = self._finished = self._in_worker = self._is_aside = self._has_failed = False
         self._stepped_in_backward = False
-        self._faults = self._backward_passes = 0
+        self._faults = 0
         self._next_reading = self._next_question = self._memory = 0.0
 
     def start(self, after_import: AfterImport, fresh: bool) -> None:
@@ -95,6 +95,7 @@ class Watcher:
         """In a forked process, which has its own steps."""
         self._abandon()
         self._hooks.activity.module = self._hooks.has_optimizer = False
+        self._hooks.backward_passes = []
         self._begin(forked=True)
 
     def _abandon(self) -> None:
@@ -130,16 +131,24 @@ class Watcher:
         try:
             return self._handlers[event](subject)
         finally:
-            # Each thread starts and stops its own tracing.
-            if self._tracer.is_in_use:
-                self._tracer.leave() if self._hooks.activity.compiled else self._tracer.join()
-            self._hooks.follows_calls = self._peak.recorder.source is not None or self._tracer.is_in_use
-            self._hooks.follows_layers = self._peak.studies.current is not None
-            if self._peak.recorder.source is None and not self._leaks.slows_the_program:
-                TIMER.stop()
-            elif not TIMER.is_running:
-                TIMER.start(lambda: self.tell("tick"), self._hooks.activity)
-            self._budget.spent += time.thread_time() - start - (self._peak.budget.spent - for_the_peak)
+            if self._hooks.follows_calls or self._peak.recorder.source or self._tracer.is_in_use:
+                self._adjust_what_is_heard()
+            # The peak may just have been charged with the tracing of earlier steps.
+            own = time.thread_time() - start - (self._peak.budget.spent - for_the_peak)
+            self._budget.spent += max(own, 0)
+
+    def _adjust_what_is_heard(self) -> None:
+        hooks = self._hooks
+        needs_ticks = self._peak.recorder.source is not None or self._leaks.slows_the_program
+        # Each thread starts and stops its own tracing.
+        if self._tracer.is_in_use:
+            self._tracer.leave() if hooks.activity.compiled else self._tracer.join()
+        hooks.follows_calls = needs_ticks or self._tracer.is_in_use or self._stepped_in_backward
+        hooks.follows_layers = self._peak.studies.current is not None
+        if not needs_ticks:
+            TIMER.stop()
+        elif not TIMER.is_running:
+            TIMER.start(lambda: self.tell("tick"), hooks.activity)
 
     def _on_start(self, fresh: bool) -> None:
         self._peak.start(fresh)
@@ -147,7 +156,7 @@ class Watcher:
     def _on_tick(self, _: None) -> None:
         self._peak.recorder.has_autocast = self._hooks.has_autocast
         self._peak.tick()
-        if not self._backward_passes:
+        if not self._hooks.backward_passes:
             self._leaks.tick()
 
     def _on_marked(self, _: None) -> Loop | None:
@@ -188,11 +197,9 @@ class Watcher:
         self._leaks.backward_began(site, outputs)
         loop = self._step(self._count("backward", site))
         self._peak.backward_began(outputs, site[0])
-        self._backward_passes += 1
         return loop
 
     def _on_backward_ended(self, _: None) -> Loop | None:
-        self._backward_passes = max(self._backward_passes - 1, 0)
         self._peak.backward_ended()
         stepped, self._stepped_in_backward = self._stepped_in_backward, False
         return self._step(self._count("optimizer", call_site())) if stepped else None
@@ -204,7 +211,7 @@ class Watcher:
     def _on_optimizer(self, optimizer: Any) -> Loop | None:
         # Hooks may step an optimizer for each parameter, and all of those are one step.
         if torch._C._current_graph_task_id() >= 0:
-            self._stepped_in_backward = True
+            self._stepped_in_backward = self._hooks.follows_calls = True
             return None
         loop = self._count("optimizer", optimizer_source(optimizer))
         self._peak.optimizer_ended(optimizer)
@@ -245,7 +252,7 @@ class Watcher:
             self._set_aside(False)
 
     def _set_aside(self, aside: bool) -> None:
-        self._is_aside, self._backward_passes, main = aside, 0, self._clock.main
+        self._is_aside, main = aside, self._clock.main
         self._send("profiler", running=aside, steps={main.kind: main.steps} if main else {})
 
     def _only_count(self, kind: str, subject: Any) -> Loop | None:
@@ -275,10 +282,13 @@ class Watcher:
         if self._has_failed:
             self._has_failed = False
             self._send("recovered")
+        # Every training step has one of these, which is no loop yet.
+        if loop.steps == 1 and loop is self._clock.inner:
+            return None
         self._read_counters()
         self._peak.stepped(self._memory, loop is self._clock.main, arguments)
         self._leaks.has_optimizer = self._hooks.has_optimizer
-        self._leaks.step(loop, self._memory, may_count=not self._backward_passes, arguments=arguments)
+        self._leaks.step(loop, self._memory, may_count=not self._hooks.backward_passes, arguments=arguments)
         return loop
 
     def _read_counters(self, final: bool = False) -> None:
