@@ -53,6 +53,9 @@ def renamed(text):
     nodes = list(ast.walk(ast.parse(text)))
     assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     assigned -= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    # A class's variables are read as attributes.
+    rows = (row for node in nodes if isinstance(node, ast.ClassDef) for row in node.body)
+    assigned -= {getattr(each, "id", "") for row in rows for each in getattr(row, "targets", ())}
     new_names = {name: f"v{number}" for number, name in enumerate(sorted(assigned))}
     rows = text.split("\n")
     uses = [node for node in nodes if isinstance(node, ast.Name) and node.id in assigned]

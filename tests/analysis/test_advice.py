@@ -197,3 +197,23 @@ for phase in ("train", "validate"):
         total += loss
 """
     assert [each.level for each in check(text)] == ["error"]
+
+
+def test_an_inner_loop_that_training_differentiates_through_is_not_to_be_changed():
+    text = f"""{START}
+def adapted_loss(x):
+    weights = dict(model.named_parameters())
+    for _ in range(3):
+        loss = torch.func.functional_call(model, weights, x).square().sum()
+        slopes = torch.autograd.grad(loss, list(weights.values()), create_graph=True)
+        weights = {{name: each - 0.1 * slope for (name, each), slope in zip(weights.items(), slopes)}}
+    return torch.func.functional_call(model, weights, x).square().sum()
+
+for x in loader:
+    loss = adapted_loss(x){UPDATE}
+errors = []
+for x in loader:
+    errors.append(adapted_loss(x))
+"""
+    [finding] = check(text)
+    assert (finding.code, finding.subject.holder) == ("TML102", "errors")

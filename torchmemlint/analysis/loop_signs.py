@@ -167,7 +167,7 @@ def _may_run_a_model(scope: Scope, call: ast.Call, seen: set[Scope]) -> bool:
         package = (getattr(statement, "module", None) or alias.name).partition(".")[0]
         is_known = (package in DATA_PACKAGES or package == "torch") and not getattr(statement, "level", 0)
         is_class = name[:1].isupper() and not name.isupper()
-        return not (is_known or is_class or is_unused) or name == "checkpoint"
+        return not (is_known or is_class or is_unused) or name in ("checkpoint", "functional_call")
     if isinstance(function, ast.Attribute):
         return _is_own_attribute(scope, function) or not (name in _HARMLESS_METHODS or is_unused)
     if root == "next":

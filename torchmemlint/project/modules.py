@@ -21,7 +21,6 @@ _DEFINITIONS = frozenset({ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast
 _LOOPS = frozenset(
     {ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp}
 )
-_NUMBERS = ast.Constant | ast.BinOp | ast.Name | ast.Tuple
 _LEAF_FIELDS = frozenset({"ctx", "op", "ops", "type_comment", "annotation", "type_ignores", "names"})
 
 
@@ -150,7 +149,6 @@ class Scope:
         self.name: str = getattr(node, "name", "")
         self.is_class = isinstance(node, ast.ClassDef)
         self.is_method = parent is not None and parent.is_class and not self.is_class
-        self._names_of_numbers: dict[float, set[str]] = {}
 
     @cached_property
     def uses(self) -> Uses:
@@ -278,17 +276,6 @@ class Scope:
                 )
                 return sum(isinstance(each.ctx, ast.Store) for each in names) == 1
         return False
-
-    def names_of_numbers(self, least: float) -> set[str]:
-        """The names that it binds to a number that large, or computes from one."""
-        if least not in self._names_of_numbers:
-            found = self._names_of_numbers[least] = set[str]()
-            for name, statements in self.bindings.items() if self.uses.largest_number >= least else ():
-                values = (getattr(each, "value", None) for each in statements)
-                uses = uses_of(each for each in values if isinstance(each, _NUMBERS))
-                if uses.largest_number >= least or uses.names & found:
-                    found.add(name)
-        return self._names_of_numbers[least]
 
     @property
     def code(self) -> str:

@@ -110,10 +110,10 @@ def _one_for_each_cause(reports: list[Report], module: Module) -> list[Report]:
     # A run that several callers lead to gives the same reports each time.
     for report in sorted(dict.fromkeys(reports), key=_rank):
         first = next(filter(None, map(heard.get, (*report.causes, *report.follows_from))), report)
-        for cause in report.explains:
-            heard.setdefault(cause, first)
         if not report.provided():
             continue
+        for cause in report.explains:
+            heard.setdefault(cause, first)
         if first is report:
             chosen.append(report)
             heard.update(dict.fromkeys(report.causes, report))

@@ -25,7 +25,7 @@ from torchmemlint.analysis.values.data import (
     Result,
     Tensor,
 )
-from torchmemlint.analysis.values.entries import Window
+from torchmemlint.analysis.values.entries import Entries, Window
 from torchmemlint.analysis.values.objects import Network
 from torchmemlint.analysis.values.trace import Trace
 from torchmemlint.knowledge.libraries import LIVE_OUTPUTS
@@ -238,9 +238,9 @@ class Graphs:
 
 
 def _shown_by(value: Value) -> tuple[Value, ...]:
-    """What it is a view of, as `weight.t()` is, or the entries that it is one of."""
+    """What it is a view of, as `weight.t()` is, or the entries that it stands for."""
     is_a_view = isinstance(value, Tensor) and value.effect is Effect.VIEWS and value.link is Link.GRAPH
-    return value.parents if is_a_view or (isinstance(value, Alias) and not value.is_whole) else ()
+    return value.parents if is_a_view or isinstance(value, Alias | Entries) else ()
 
 
 def _is_plain_data(value: Value) -> bool:

@@ -396,7 +396,7 @@ class Needs:
         chained = {keep.site for keep in leaks.keeps if leaks.graph(keep) and not keep.addition}
         stores = [each for each in trace.stores if each.value in reached and each.site not in chained]
         # What follows its backward pass gets there only by a state, which may be reset unseen.
-        late = {each.site for each in stores if each.site.time > reached[each.value].site.time}
+        late = {each.site for each in stores if each.site.time > reach.last_backward[each.value].site.time}
         keeping += [each.site for each in stores]
         keeping += [keep.site for keep in leaks.keeps if leaks.is_beside_what_is_needed(keep)]
         # A backward pass may take an entry, and not the graph in it.

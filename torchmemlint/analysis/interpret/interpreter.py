@@ -114,6 +114,8 @@ class Interpreter(Machine):
             return External(f"{owner.path}.{name}")
         if isinstance(owner, Namespace):
             return names.member_of_namespace(self, owner, name, node)
+        if isinstance(owner, RecordType | Class) and name == "_make":
+            return Method(self.here(node), owner, name)
         if isinstance(owner, Container):
             if name in owner.fields:
                 return heap.load(self, owner, Const(owner.fields.index(name)), node)
@@ -205,6 +207,10 @@ class Interpreter(Machine):
             return self.call(self.attribute(receiver, name, node), arguments, node)
         if isinstance(receiver, Container):
             return containers.call_method(self, receiver, name, arguments, node)
+        if isinstance(receiver, RecordType | Class) and name == "_make" and (row := arguments.get(0)):
+            known = loops.elements(self, row, node)
+            fields = Arguments(known) if known else Arguments(starred=self.item_of(row, node))
+            return self.call(receiver, fields, node)
         if isinstance(receiver, Generator) and name == "send" and arguments.positional:
             return generators.send(self, receiver, arguments.positional[0], node)
         if isinstance(receiver, Optimizer) and name in ("step", "zero_grad"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -277,7 +278,21 @@ def _accumulate(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -
     return heap.some_of(m, "tuple", [_sum(m, first, Arguments([first]), node)], node)
 
 
-@_handles("sum math.prod")
+@_handles("numpy.prod")
+def _elements_in(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value | None:
+    """Of a shape whose sides are known."""
+    sides = loops.elements(m, first, node) if isinstance(first, Container) else None
+    product = math.prod(integer(each) or 0 for each in sides or [first])
+    return Const(product) if 0 < product <= operators.LARGEST_FOLDED else None
+
+
+@_handles("math.prod")
+def _product(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
+    folded = None if arguments.keywords else _elements_in(m, first, arguments, node)
+    return folded or _sum(m, first, arguments, node)
+
+
+@_handles("sum")
 def _sum(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
     if isinstance(first, Plain):
         return m.plain(node, first)

@@ -152,7 +152,7 @@ def _augmented(m: Machine, node: ast.AugAssign) -> None:
     if old.has_role(Role.LEAF) and m.here(node).grad is False:
         return None
     is_aliased = isinstance(node.target, ast.Name) and old.is_tensor and _is_borrowed(m, old)
-    if is_aliased:
+    if is_aliased or (old.is_tensor and tensors.goes_with_a_weight(old)):
         tensors.write_in_place(m, old, "add_", [value], node)
     return assign(m, node.target, operators.binary(m, name, old, value, node))
 
@@ -221,7 +221,7 @@ def _enter(m: Machine, manager: Value, node: ast.expr, leaving: ExitStack) -> Va
     elif name == "ExitStack":
         # Whatever mode is entered on it ends with the block.
         mode = before
-    elif isinstance(manager, Result):
+    elif isinstance(manager, Result | Instance):
         m.note("with", node, Arguments(), manager)
     if mode is not None:
         m.set(m.grad, mode, m.clock)

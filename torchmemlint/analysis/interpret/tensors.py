@@ -37,6 +37,7 @@ from torchmemlint.knowledge.torch_operations import (
     SHAPED_METHODS,
     Effect,
 )
+from torchmemlint.project.work import reachable
 
 _SHARES_STORAGE = (Effect.VIEWS, Effect.CONVERTS)
 _WEIGHTS = ("weights",)
@@ -247,11 +248,21 @@ def write_in_place(m: Machine, target: Value, name: str, values: list[Value], no
 
 
 def _weights_with(m: Machine, tensor: Value, node: ast.AST) -> Value:
-    """A weight that a loop takes from a module is as old as the module."""
+    """A weight that a loop takes from a module is as old as the module, and so is its copy in a list."""
     match tensor:
         case Item(parents=[Stream(kind="weights", parents=[module])]):
             return heap.member(m, module, _WEIGHTS, node, may_change=False).subject
+        case Alias(via=table) | Item(parents=[table]) if goes_with_a_weight(tensor):
+            return heap.member(m, table, _WEIGHTS, node, may_change=False).subject
     return tensor
+
+
+def goes_with_a_weight(value: Value) -> bool:
+    """A loop takes it from a list, beside each of a module's weights."""
+    loop = value.site.context.loop if isinstance(value, Alias | Item) and value.subject is value else None
+    source = loop.source if loop else None
+    streams = reachable(filter(None, [source]), lambda each: each.parents if isinstance(each, Stream) else ())
+    return any(isinstance(each, Stream) and each.kind == "weights" for each in streams)
 
 
 def backward(m: Machine, root: Value, arguments: Arguments, node: ast.AST, fills_grad: bool = True) -> None:

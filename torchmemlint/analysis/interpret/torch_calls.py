@@ -116,6 +116,11 @@ def _autograd(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Val
         return tensor
     if name == "is_tensor":
         return python_calls.is_tensor(m, first, node)
+    if path == "torch.nn.utils.parameters_to_vector":
+        return tensors.derive(m, name, Effect.KEEPS, [m.some_item_of(first)], node)
+    if name == "functional_call" and (weights := arguments.get(1, "parameter_and_buffer_dicts")):
+        # Its graph comes from the weights that it is given, which may be detached, and not from the module's.
+        return tensors.derive(m, name, Effect.KEEPS, [weights, *arguments.after(2).values()], node)
     if path == "torch.utils.checkpoint.checkpoint":
         return m.call(first, Arguments(arguments.positional[1:], starred=arguments.starred), node)
     return None

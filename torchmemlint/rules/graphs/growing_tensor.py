@@ -63,7 +63,7 @@ from torchmemlint.analysis.flow.lineage import (
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.sizes import shape_of
 from torchmemlint.analysis.flow.steps import Step, repetition
-from torchmemlint.analysis.values.base import Site
+from torchmemlint.analysis.values.base import Site, Value
 from torchmemlint.analysis.values.data import ANY, Alias, Input, Member, Plain, Tensor, integer
 from torchmemlint.findings import Fix
 from torchmemlint.knowledge.torch_operations import Effect
@@ -211,9 +211,15 @@ def _join_in(keep: Keep) -> Tensor | None:
         return None
     match next((each for each in earlier_forms(keep.value) if effect_of(each) is Effect.JOINS), None):
         case Tensor(parents=[Alias() as pieces, *_]) as join if join.name != "stack":
-            is_grown = any(keep.carried in earlier_forms(each) for each in pieces.parents)
+            is_grown = any(_is_the_whole(each, keep) for each in pieces.parents)
             return join if is_grown and join in earlier_forms(keep.carried.next) else None
     return None
+
+
+def _is_the_whole(piece: Value, keep: Keep) -> bool:
+    """A list may stand in for the tensor until the first round."""
+    is_the_list = isinstance(piece, Alias) and piece.is_whole and piece.via is keep.carried.entry
+    return is_the_list or keep.carried in earlier_forms(piece)
 
 
 def _is_empty(keep: Keep) -> bool:

@@ -101,7 +101,10 @@ class HookNotRemoved(Rule):
     def check_registration(self, node: cst.Call, hooking: Operation, module: Value) -> None:
         flow, site = self.flow, hooking.site
         is_dropped = site.node in site.frame.scope.uses.statements_and_tests
-        is_left = is_dropped or not (flow.reach.is_lost_sight_of(hooking.result) or _is_removed(site))
+        is_managed = any(each.result is hooking.result for each in flow.trace.named("with"))
+        is_left = is_dropped or not (
+            is_managed or flow.reach.is_lost_sight_of(hooking.result) or _is_removed(site)
+        )
         if is_left and (step := flow.steps.of(site)) and self._repeats_on(module, site, step):
             self._report_repeats(node, step, YES, mark(site, "the hook is registered here"))
         elif is_dropped and flow.is_at(node, site) and _is_borrowed(module, site.frame):

@@ -249,6 +249,9 @@ class InferenceWithGrad(Rule):
 
     def check_helper(self, node: cst.Call, keep: Keep, graph: Graph) -> None:
         """Another caller backpropagates what it keeps. The innermost call that does not is at fault."""
+        if self.flow.events(node, Backward, with_callees=True):
+            # It would raise with gradients off.
+            return
         needed = self.flow.needs.keeping
         calls = list(filter(self.flow.is_own, graph.blamed.stack()))
         when = piles_up(self.flow, keep, graph)

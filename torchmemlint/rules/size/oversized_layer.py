@@ -23,6 +23,8 @@ reader = nn.LSTM(input_size=128, hidden_size=1024)
 
 from __future__ import annotations
 
+from math import prod
+
 import libcst as cst
 
 from torchmemlint.analysis.flow.answers import mark
@@ -32,9 +34,10 @@ from torchmemlint.analysis.values.base import Site
 from torchmemlint.analysis.values.objects import External, Network
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.knowledge import torch_layers as layers
-from torchmemlint.project import modules, trees
+from torchmemlint.project import trees
 from torchmemlint.project.modules import Scope
 from torchmemlint.rules.rule import Rule
+from torchmemlint.rules.size.magnitudes import magnitude
 from torchmemlint.settings import AnalysisOptions
 
 
@@ -49,17 +52,17 @@ class OversizedLayer(Rule):
     @classmethod
     def wants(cls, scope: Scope, options: AnalysisOptions) -> bool:
         """It builds a layer, or gives a class a large number."""
-        large, top = options.large_size, scope.module.top
-        if max(scope.uses.largest_number, top.uses.largest_number) < large:
-            return False
-        names = scope.names_of_numbers(large) | (top.names_of_numbers(large) & scope.uses.names)
-        if scope.called & layers.SIZINGS.keys():
-            return scope.uses.largest_number >= large or bool(names)
-        own = {each.name for each in top.children if each.is_class}
-        called = {call: trees.last_name(call.func) for call in scope.uses.calls}
-        classes = (call for call, name in called.items() if name in own or name[:1].isupper())
-        given = modules.uses_of(each for call in classes for each in (*call.args, *call.keywords))
-        return given.largest_number >= large or bool(given.names & names)
+        large, builds = options.large_size, scope.called & layers.SIZINGS.keys()
+        if builds and scope.uses.largest_number >= large:
+            return True
+        own = {each.name for each in scope.module.top.children if each.is_class}
+        for call in scope.uses.calls:
+            name = trees.last_name(call.func)
+            if name in own or name[:1].isupper():
+                sizes = [magnitude(each, scope) for each in (*call.args, *call.keywords)]
+                if max(sizes, default=0) >= large or (name in builds and prod(sizes) >= large**2):
+                    return True
+        return False
 
     @classmethod
     def notices(cls, flow: Flow, site: Site, event: Operation) -> bool:
