@@ -12,8 +12,9 @@ from torchmemlint.knowledge.libraries import BACKWARD_METHODS
 from torchmemlint.knowledge.library import words
 from torchmemlint.knowledge.python import DATA_PACKAGES, PASSES_ITEMS
 from torchmemlint.knowledge.torch_operations import OPERATIONS, TELLING_METHODS, Effect
-from torchmemlint.project.modules import Scope, uses_of
+from torchmemlint.project.modules import Scope
 from torchmemlint.project.trees import dotted, iterables, last_name, root_name
+from torchmemlint.project.uses import uses_of
 from torchmemlint.project.work import COPIES_IN_A_UNIT, spend
 
 _UPDATES = {*BACKWARD_METHODS, "grad", "step"}

@@ -6,6 +6,8 @@ import ast
 from collections.abc import Iterator
 
 Located = ast.expr | ast.stmt | ast.arg | ast.keyword | ast.excepthandler
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
 def dotted(node: ast.AST) -> str:

@@ -9,8 +9,9 @@ import ast
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
-from torchmemlint.project.modules import Scope, uses_of
+from torchmemlint.project.modules import Scope
 from torchmemlint.project.trees import parents_in, target_names
+from torchmemlint.project.uses import uses_of
 
 _REFLECTS = frozenset({"locals", "globals", "eval", "exec"})
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)

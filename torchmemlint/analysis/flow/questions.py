@@ -26,7 +26,8 @@ from torchmemlint.analysis.values.run import Run
 from torchmemlint.analysis.values.trace import Backward, Move, Operation
 from torchmemlint.project.garbage import track
 from torchmemlint.project.index import Project
-from torchmemlint.project.modules import Comprehension, Scope
+from torchmemlint.project.modules import Scope
+from torchmemlint.project.trees import Comprehension
 from torchmemlint.project.work import reachable, walk
 from torchmemlint.settings import AnalysisOptions
 

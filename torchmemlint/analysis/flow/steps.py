@@ -43,8 +43,8 @@ from torchmemlint.analysis.values.objects import (
 )
 from torchmemlint.analysis.values.trace import Trace
 from torchmemlint.knowledge.libraries import BACKWARD_METHODS
-from torchmemlint.project.modules import uses_of
 from torchmemlint.project.trees import root_name, target_names
+from torchmemlint.project.uses import uses_of
 from torchmemlint.project.work import Counted, reachable, spend
 
 # Fewer rounds than the first are the parts of one step. Fewer than the second may not matter.

@@ -11,7 +11,7 @@ from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.values.base import Value
 from torchmemlint.analysis.values.data import ANY, Arguments, Const, Test, constant, either
 from torchmemlint.analysis.values.objects import Container, ContainerKind, Function
-from torchmemlint.project.modules import Definition
+from torchmemlint.project.trees import Definition
 
 
 def _call(m: Machine, node: ast.Call) -> Value:

@@ -10,7 +10,7 @@ from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.values.base import Frame, Site, Value
 from torchmemlint.analysis.values.data import Unknown
 from torchmemlint.analysis.values.objects import Function, Generator
-from torchmemlint.project.modules import uses_of
+from torchmemlint.project.uses import uses_of
 
 
 def run(m: Machine, generator: Generator, node: ast.AST) -> list[tuple[Site, Value]]:

@@ -27,8 +27,8 @@ from torchmemlint.analysis.values.data import (
 from torchmemlint.analysis.values.objects import Container, Generator, Instance, Lazy, Network, Stream
 from torchmemlint.knowledge import python
 from torchmemlint.knowledge import torch_layers as layers
-from torchmemlint.project.modules import Comprehension, Uses
-from torchmemlint.project.trees import target_names
+from torchmemlint.project.trees import Comprehension, target_names
+from torchmemlint.project.uses import Uses
 from torchmemlint.project.work import spend
 
 _MOST_UNROLLED = 8

@@ -53,8 +53,9 @@ from torchmemlint.analysis.flow.steps import has_workers
 from torchmemlint.analysis.values.base import Site
 from torchmemlint.analysis.values.objects import Container, Instance
 from torchmemlint.analysis.values.trace import Operation
-from torchmemlint.project import modules, trees
+from torchmemlint.project import trees
 from torchmemlint.project.modules import Scope
+from torchmemlint.project.uses import uses_of
 from torchmemlint.rules.rule import Rule
 from torchmemlint.settings import AnalysisOptions
 
@@ -95,7 +96,7 @@ class DatasetCopiedByWorkers(Rule):
         fillings = (each.site.context.loop for each in self.flow.trace.additions if each.holder is rows)
         loops = list(filter(None, fillings))
         count = rows.count or max((each.count or 0 for each in loops), default=0)
-        sources = modules.uses_of(source for each in loops for source in trees.iterables(each.node))
+        sources = uses_of(source for each in loops for source in trees.iterables(each.node))
         if count >= _MANY_OBJECTS:
             objects, doubt = f"{count:,} Python objects", "only forked workers copy it"
         elif not count and sources.called & _READS_LINES:

@@ -48,8 +48,8 @@ from torchmemlint.analysis.values.base import Site
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.knowledge.conventions import OUT_OF_MEMORY_TEST
 from torchmemlint.knowledge.torch_operations import OUT_OF_MEMORY_ERROR, OUT_OF_MEMORY_MESSAGE
-from torchmemlint.project import modules
 from torchmemlint.project.modules import Scope
+from torchmemlint.project.uses import uses_of
 from torchmemlint.rules.edits import render
 from torchmemlint.rules.patterns import arguments, dotted, is_literal, last_name, receiver, targets
 from torchmemlint.rules.rule import Rule
@@ -73,7 +73,7 @@ class RetryInExcept(Rule):
         for handler in scope.uses.handlers:
             tests = [each.test for each in handler.body if hasattr(each, "test")]
             for test in filter(None, [handler.type, *tests]):
-                text, uses = scope.module.source(test), modules.uses_of([test])
+                text, uses = scope.module.source(test), uses_of([test])
                 asks = handler.name in uses.names and uses.called & scope.module.top.locals
                 is_named = any(map(OUT_OF_MEMORY_TEST.means, uses.names | uses.attributes))
                 if asks or is_named or _names_the_error(text):

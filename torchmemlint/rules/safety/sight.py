@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from torchmemlint.project.index import Project
-from torchmemlint.project.modules import Comprehension, Module
-from torchmemlint.project.trees import parents_in
+from torchmemlint.project.modules import Module
+from torchmemlint.project.trees import Comprehension, parents_in
 from torchmemlint.project.work import meter, spend, walk
 from torchmemlint.rules.safety import lists
 
