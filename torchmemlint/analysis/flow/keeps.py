@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from torchmemlint.analysis.flow.graphs import Chain, Graphs, held_by_whole
 from torchmemlint.analysis.flow.steps import Steps, varies
-from torchmemlint.analysis.values.base import Cell, Guard, Loop, Site, Value
+from torchmemlint.analysis.values.base import Cell, Loop, Site, Value
 from torchmemlint.analysis.values.data import (
     Alias,
     Carried,
@@ -177,7 +177,10 @@ def _added_before(addition: Addition) -> list[Addition]:
 
 def _is_bounded(trace: Trace, keep: Keep) -> bool:
     """It happens in one round only, or entries are dropped as they come, or it starts afresh soon."""
-    if any(_picks_few_rounds(trace, guard, keep) for guard in keep.site.conditions(keep.loop)):
+    if any(
+        _picks_few_rounds(trace.tests.get(guard.key), guard.truth, keep)
+        for guard in keep.site.conditions(keep.loop)
+    ):
         return True
     for choice, others in keep.resets():
         test = trace.tests.get(choice.key)
@@ -188,11 +191,14 @@ def _is_bounded(trace: Trace, keep: Keep) -> bool:
     return False
 
 
-def _picks_few_rounds(trace: Trace, guard: Guard, keep: Keep) -> bool:
+def _picks_few_rounds(test: Value | None, truth: bool, keep: Keep) -> bool:
     """As `step == 0`, `len(kept) < 3` and `not kept` do."""
-    test = trace.tests.get(guard.key)
+    if isinstance(test, Test) and test.kind == ("all" if truth else "any"):
+        return any(_picks_few_rounds(each, truth, keep) for each in test.parents)
+    if isinstance(test, Test) and test.kind == "not":
+        return _picks_few_rounds(test.parents[0], not truth, keep)
     if keep.addition and test is keep.holder:
-        return not guard.truth
+        return not truth
     if not isinstance(test, Test) or not test.sign or (limit := integer(test.parents[1])) is None:
         return False
     match test.parents[0]:
@@ -205,6 +211,6 @@ def _picks_few_rounds(trace: Trace, guard: Guard, keep: Keep) -> bool:
         case _:
             return False
     if test.sign == "==":
-        return guard.truth
-    is_below = guard.truth == (test.sign in ("Lt", "LtE"))
+        return truth
+    is_below = truth == (test.sign in ("Lt", "LtE"))
     return is_below and limit <= SHORT_WINDOW

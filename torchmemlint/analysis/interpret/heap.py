@@ -332,9 +332,19 @@ def store(m: Machine, owner: Value, key: Value, value: Value, node: ast.AST) -> 
     if name is ANY and key.is_tensor and key.link and isinstance(owner, Container) and owner.kind == "dict":
         # A tensor is hashed by its identity, and the table holds it.
         _add(m, owner, key, node)
+    if name is ANY and _may_reset_an_entry(m, owner, value):
+        m.escape(owner, node)
     if name is ANY:
         _add(m, owner, value, node, key)
     store_at(m, owner, name, value, node)
+
+
+def _may_reset_an_entry(m: Machine, table: Value, value: Value) -> bool:
+    """A loop puts an empty container at each of some keys, and the table's known keys may be among them."""
+    loop = m.context.loop
+    if loop is None or not isinstance(value, Container) or value.contents or value.site.conditions(loop):
+        return False
+    return any(key is not ANY and cell.value and cell.value.is_object for key, cell in table.cells.items())
 
 
 def store_at(m: Machine, owner: Value, name: Hashable, value: Value, node: ast.AST) -> None:

@@ -265,9 +265,16 @@ def call_method(m: Machine, module: Value, name: str, arguments: Arguments, node
             set_state(m, module, PLACE, marker, node)
     elif name in ("register_buffer", "register_parameter", "add_module", "register_module"):
         _register(m, module, arguments, node)
+    elif name == "apply" and _may_freeze(arguments.get(0, "fn")):
+        set_state(m, module, FROZEN, m.plain(node), node)
     elif name not in layers.QUIET_METHODS:
         return None
     return module
+
+
+def _may_freeze(function: Value | None) -> bool:
+    uses = function.scope.uses if isinstance(function, Function) else None
+    return uses is not None and ("requires_grad_" in uses.called or "requires_grad" in uses.stored_attributes)
 
 
 def _takes_a_mode(name: str, arguments: Arguments) -> bool:
@@ -297,6 +304,9 @@ def set_requires_grad(m: Machine, value: Value, wanted: Value, node: ast.AST) ->
         set_state(m, module, FROZEN, m.plain(node) if is_partial else frozen, node)
     if weights:
         return
+    if _is_from(value, "modules"):
+        whole = value.parents[0].parents[0]
+        set_state(m, whole, FROZEN, frozen if _takes_all(m, value, node) else m.plain(node), node)
     if isinstance(value, Network) or truth is not True or value.has_role(Role.MODULE):
         set_state(m, value, FROZEN, frozen, node)
         if truth is False and value.has_role(Role.LEAF):

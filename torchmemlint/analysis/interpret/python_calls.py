@@ -418,6 +418,9 @@ def _get_attribute(m: Machine, first: Value, arguments: Arguments, node: ast.AST
     elif isinstance(first, Network):
         return heap.member(m, first, _SOME_ATTRIBUTE, node, may_change=False)
     else:
+        if type(first) is Instance and "clear" in m.frame.scope.uses.called:
+            # Any of its containers may be the one that is emptied.
+            m.escape(first, node)
         return Unknown(m.here(node), (first,), Link.MAYBE)
     return m.join([value, default], node) if default and isinstance(value, Unknown) else value
 
@@ -425,13 +428,13 @@ def _get_attribute(m: Machine, first: Value, arguments: Arguments, node: ast.AST
 @_handles("setattr")
 def _set_attribute(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value | None:
     name, value = constant(arguments.get(1)), arguments.get(2)
+    if name == "requires_grad" and value:
+        networks.set_requires_grad(m, first, value, node)
+        return Const(None)
     if isinstance(name, str) and value and not isinstance(first, Const):
         objects.set_attribute(m, first, name, value, node)
         return Const(None)
     if value and type(first) is Instance:
-        if value.is_object and heap.is_empty(value):
-            # Any of its containers may be the one that starts afresh.
-            m.escape(first, node)
         heap.store(m, first, arguments.positional[1], value, node)
         return Const(None)
     if value and isinstance(first, Network) and not value.is_object and m.clock > 0:

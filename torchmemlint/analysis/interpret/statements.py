@@ -45,6 +45,7 @@ from torchmemlint.analysis.values.objects import (
     Instance,
     Named,
     Namespace,
+    Network,
     Switch,
 )
 from torchmemlint.knowledge import conventions, libraries
@@ -72,6 +73,9 @@ def assign(m: Machine, target: ast.expr, value: Value) -> None:
 def _store_attribute(m: Machine, owner: Value, target: ast.Attribute, value: Value) -> None:
     if target.attr == "requires_grad":
         networks.set_requires_grad(m, owner, value, target)
+    elif target.attr == "forward" and isinstance(owner, Network):
+        # The new one is not followed, and may turn gradients off.
+        networks.set_state(m, owner, networks.FROZEN, m.plain(target), target)
     elif target.attr in ("data", "grad") and not owner.is_object:
         m.trace.mutations.append((m.here(target), owner.subject))
     else:
