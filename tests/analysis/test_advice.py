@@ -217,3 +217,24 @@ for x in loader:
 """
     [finding] = check(text)
     assert (finding.code, finding.subject.holder) == ("TML102", "errors")
+
+
+@pytest.mark.parametrize("trains", [True, False], ids=["in this file", "elsewhere"])
+def test_terms_that_a_loss_takes_from_any_module_are_not_to_be_detached(trains):
+    text = f"""{START}
+class Gate(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.terms = torch.nn.Linear(4, 4), []
+    def forward(self, x):
+        self.terms.append(self.layer(x).square().mean())
+        return x
+
+def penalty(model):
+    return sum(each.terms[-1] for each in model.modules() if isinstance(each, Gate))
+"""
+    training = f"""model = torch.nn.Sequential(Gate())
+for x in loader:
+    loss = model(x).sum() + penalty(model){UPDATE}"""
+    [finding] = check(text + training * trains)
+    assert finding.fix is None and "loss reads" in finding.help

@@ -30,6 +30,12 @@ class Mention(NamedTuple):
         return table[self.node] if self.how == "()" else table[table[self.node]]
 
     @property
+    def taker(self) -> str:
+        """For an argument, the name of the function that is given it."""
+        call = parents(self.scope.node)[self.node]
+        return last_name(call.func) if isinstance(call, ast.Call) and self.how == "argument" else ""
+
+    @property
     def owner(self) -> ast.expr:
         """For an attribute, what it is taken from."""
         return (

@@ -86,7 +86,8 @@ def hint(name: str, value: Value) -> None:
 def _may_be_a_loader(value: Value) -> bool:
     match value:
         case Container():
-            return not (value.is_exact and value.cells)
+            has_loaders = any(isinstance(each, Stream) and each.kind == "loader" for each in value.members())
+            return not (has_loaders or (value.is_exact and value.cells))
         case Stream():
             return value.kind not in ("range", "weights", "modules")
     return not (isinstance(value, Const | Named | Network) or value.is_tensor)

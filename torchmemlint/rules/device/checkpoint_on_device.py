@@ -53,7 +53,7 @@ from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.steps import Step, repetition
 from torchmemlint.analysis.values.base import Cell, Frame, Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Const, Member, Plain, leaves
-from torchmemlint.analysis.values.objects import Optimizer
+from torchmemlint.analysis.values.objects import Container, Optimizer
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.findings import Fix
 from torchmemlint.project.modules import Scope
@@ -90,6 +90,9 @@ class CheckpointOnDevice(Rule):
     def check(self, node: cst.Call, load: Operation, location: Value) -> None:
         parts = later_forms(load.result, kinds=(Member,))
         loadings = self.flow.trace.named("load_state_dict", ".load_state_dict")
+        given = (each.arguments.get(0, "state_dict") for each in loadings)
+        # As when a prefix is taken off each key.
+        parts += [each for each in given if isinstance(each, Container) and set(each.members()) & set(parts)]
         copies = [each for each in loadings if each.arguments.get(0, "state_dict") in parts]
         into_models = [each for each in copies if not isinstance(each.receiver, Optimizer)]
         if not into_models or any("assign" in each.arguments.keywords for each in copies):

@@ -63,7 +63,7 @@ from torchmemlint.analysis.values.entries import Entries
 from torchmemlint.analysis.values.objects import Container
 from torchmemlint.knowledge.python import REMOVES
 from torchmemlint.project.trees import last_name
-from torchmemlint.project.work import reachable
+from torchmemlint.project.work import Counted, reachable
 from torchmemlint.rules.graphs.keeping import KeepingRule
 from torchmemlint.rules.patterns import dotted, store_in
 
@@ -101,11 +101,14 @@ class GraphInContainer(KeepingRule):
         if terms and isinstance(terms[0], cst.Name) and self.can_detach(terms, keep):
             advice = f"keep `{terms[0].value}.detach()` instead"
         is_read_back = self._is_read_by_the_loss(keep)
-        is_needed = graph.fate is Fate.SPENT or is_read_back
+        may_be_read = graph.fate is Fate.UNSEEN and self._is_read_elsewhere(holder)
+        is_needed = graph.fate is Fate.SPENT or is_read_back or may_be_read
         if graph.fate is Fate.SPENT:
             advice = _EMPTY if self._is_a_term_of_the_loss(keep) else _DETACH_OR_EMPTY
         elif is_read_back:
             advice = _AFTER_BACKWARD
+        elif may_be_read:
+            advice = f"if a loss reads it, empty it after each `backward()`; if not, {advice}"
         report = self.report_graph(
             node,
             keep,
@@ -124,8 +127,19 @@ class GraphInContainer(KeepingRule):
     def _is_read_by_the_loss(self, keep: Keep) -> bool:
         """The step takes the entry out again, or some entry of a table that its container is in."""
         tables = (each for each in keep.owners if isinstance(each, Container))
-        backwards = map(self.flow.reach.first_backward.get, filter(None, (keep.addition, *tables)))
+        reached, name = self.flow.reach.first_backward, keep.module and keep.attribute_of(keep.module)
+        # A loop over a model's modules takes it from one that the run does not tell from the others.
+        namesakes = (each for each in Counted(reached) if isinstance(each, Member) and each.key == name)
+        backwards = map(reached.get, filter(None, (keep.addition, *tables, *(namesakes if name else ()))))
         return any(each and keep.loop.spans(each.site.time) for each in backwards)
+
+    def _is_read_elsewhere(self, holder: cst.CSTNode | None) -> bool:
+        """The run did not see the module's user, whose loss may take the entries."""
+        while isinstance(holder, cst.Subscript):
+            holder = holder.value
+        named = self.syntax.source_of(holder) if holder and dotted(holder) else None
+        mentions = mentions_anywhere(self.flow.project, self.flow.scope, named) if named else ()
+        return any(each.how in ("[]", "for", "argument", "") and each.taker != "len" for each in mentions)
 
     def _fillings(self, keep: Keep, graph: Graph) -> list[Mark]:
         """Where the graph is put into the record that is then kept."""

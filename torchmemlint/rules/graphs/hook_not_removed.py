@@ -49,6 +49,7 @@ import libcst as cst
 
 from torchmemlint.analysis.flow.answers import NO, YES, Answer, Mark, mark, maybe
 from torchmemlint.analysis.flow.holders import arguments_of
+from torchmemlint.analysis.flow.mentions import mentions_in
 from torchmemlint.analysis.flow.modules import is_module
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.steps import Step, during, repetition, streams_in
@@ -66,6 +67,7 @@ from torchmemlint.settings import AnalysisOptions
 
 _COLLECTS = ("append", "extend")
 _CUTS = frozenset({"detach", "item", "numpy", "data", "tolist"})
+_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = ("register_backward_hook", "register_full_backward_hook")
 
 
@@ -89,8 +91,8 @@ class HookNotRemoved(Rule):
     def visit_Call(self, node: cst.Call) -> None:
         flow = self.flow
         for hooking in flow.operations(node, *layers.HOOK_METHODS, with_callees=True):
-            # Code that gets at these can remove hooks without their handles.
-            is_managed = _mentions(hooking.site, "_forward_hooks", "_forward_pre_hooks")
+            # Code that gets at a module's tables of hooks can remove hooks without their handles.
+            is_managed = _gets_at_the_tables(hooking.site)
             if hooking.receiver and flow.is_at(node, flow.own_site(hooking.site)) and not is_managed:
                 self.check_registration(node, hooking, hooking.receiver)
         for hooking in flow.operations(node, *_BACKWARD_HOOKS):
@@ -200,12 +202,16 @@ def _is_a_layer_or_its_name(value: Value, step: Loop) -> bool:
     return any(isinstance(each, Stream) and each.kind == "modules" for each in streams_in(loop.source))
 
 
-def _mentions(site: Site, *attributes: str) -> bool:
-    return any(scope.uses.attributes.intersection(attributes) for scope in site.frame.scope.module.scopes)
+def _gets_at_the_tables(site: Site) -> bool:
+    """To count or print them removes none."""
+    top = site.frame.scope.module.top
+    uses = (each for name in _TABLES for each in mentions_in(top, ast.Attribute(ast.Name(""), name)))
+    return any(each.taker not in ("len", "print") for each in uses)
 
 
 def _is_removed(site: Site) -> bool:
-    return any(_mentions(each, "remove") for each in site.stack())
+    modules = {each.frame.scope.module for each in site.stack()}
+    return any("remove" in scope.uses.attributes for module in modules for scope in module.scopes)
 
 
 def _is_borrowed(module: Value, frame: Frame) -> bool:
