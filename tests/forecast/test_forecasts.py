@@ -88,6 +88,21 @@ def test_a_plan_leaves_room_for_a_doubt_and_an_optimizers_step_is_none(tmp_path)
     assert forecast(tmp_path, script, smaller, gpu="t4").verdict == "fits"
 
 
+def test_a_plan_leaves_room_for_a_segment_that_stays_pinned(tmp_path):
+    source = """
+        torch.empty(3_500_000_000, dtype=torch.uint8, device="cuda")
+        pin = torch.empty(2**25, dtype=torch.uint8, device="cuda")
+        with torch.no_grad():
+            model(torch.ones(int(sys.argv[1]), 1024, device="cuda"))
+    """
+    script = write(tmp_path, source)
+    before = forecast(tmp_path, script, "1500000", gpu="t4")
+    assert (before.verdict, [it for it in before.doubts if it["most_bytes"]]) == ("unsure", [])
+    (remedy,) = before.report["advice"]["plan"]["remedies"]
+    smaller = re.search(r"batch of ([\d,]+)", remedy["title"])[1].replace(",", "")
+    assert forecast(tmp_path, script, smaller, gpu="t4").verdict == "fits"
+
+
 DOUBTS = """
     scores = model(torch.randn(4096, 1024).cuda())
     loss, best, right = scores.mean(), float("inf"), 0

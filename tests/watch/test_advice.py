@@ -2,6 +2,7 @@ import re
 from collections import OrderedDict
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -69,6 +70,7 @@ def test_the_least_intrusive_set_fits_for_real():
     report = advised(lambda: train(decoder, ACTIVATIONS), "12MB")
     plan = report.advice.plan
     assert [remedy.kind for remedy in plan.remedies] == ["dead tensor", "fused attention", "batch"]
+    assert "Within the limit" not in str(report)
     assert str(report).startswith("Over the limit") and "To fit, make 3 changes" in str(report)
     changed = Setup(batch=1, accumulation=4, fused_attention=True, drops_logits=True)
     assert peak_by_the_profiler(lambda: train(decoder, changed)) < 12e6
@@ -115,7 +117,8 @@ def test_the_peak_by_module_and_tensor_and_a_healthy_report_is_short():
     assert kinds(report)["checkpointing"].title.endswith("each `Block` in `net`")
     assert kinds(report)["freezing"].title.endswith("before `net[1]`")
     assert peak_words.tensors(replace(tensors, shape=None)) == "3 tensors of unknown shape in `net[*]`"
-    assert str(report).startswith("No leak") and len(str(report).splitlines()) <= 6
+    assert str(report).startswith("No leak") and len(str(report).splitlines()) <= 7
+    assert "Within the limit" in str(report)
 
 
 @pytest.mark.parametrize(("step", "request_"), [(1, "2.00 MiB"), (2, "2.00 MiB"), (2, "9.00 GiB")])
@@ -625,7 +628,8 @@ def test_a_generator_is_not_frozen_as_the_earlier_half_of_its_critic():
     assert "freezing" not in kinds(advised(lambda: program(2)))
 
 
-def test_a_loss_inside_a_librarys_model_is_chunked_from_the_users_call():
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_loss_inside_a_librarys_model_is_chunked_from_the_users_call(mixed):
     source = "def forward(self, x, labels): return functional.cross_entropy(self.head(x), labels)"
     library = {"__name__": "transformers.modeling_utils", "functional": functional}
     exec(source, library)
@@ -635,7 +639,158 @@ def test_a_loss_inside_a_librarys_model_is_chunked_from_the_users_call():
         net = type("PreTrainedModel", (nn.Module,), members)()
         net.head = nn.Linear(8, 2000)
         for _ in range(2):
-            net(torch.randn(400, 8), torch.randint(9, (400,))).backward()  # call
+            with torch.autocast("cpu", enabled=mixed):
+                loss = net(torch.randn(400, 8), torch.randint(9, (400,)))  # call
+            loss.backward()
 
-    remedy = kinds(advised(program))["chunked loss"]
+    remedy = kinds(advised(lambda: in_trainer(program)))["chunked loss"]
+    assert ("`with self.accelerator.autocast():`" in remedy.setting) == mixed
     assert "`base_model`" in remedy.setting and [remedy.at.line] == list(marks(program, "call"))
+
+
+def in_trainer(program, *arguments):
+    exec(
+        "program(*arguments)",
+        {"__name__": "transformers.trainer", "program": program, "arguments": arguments},
+    )
+
+
+class WideningHead(nn.Linear):
+    """As under Accelerate, it also returns a wide copy of its logits, which leads to no loss."""
+
+    def loss(self, x, labels):
+        logits = super().forward(x)
+        return functional.cross_entropy(logits.float(), labels), logits
+
+    def forward(self, x, labels):
+        loss, logits = self.loss(x, labels)
+        return loss, logits.float()
+
+
+def test_a_wide_copy_of_the_logits_goes_with_a_chunked_loss():
+    def program(chunked):
+        head = WideningHead(8, 2000, dtype=torch.bfloat16)
+        for _ in range(2):
+            x, labels = torch.randn(800, 8, dtype=torch.bfloat16), torch.randint(9, (800,))
+            if chunked:
+                parts = zip(x.chunk(8), labels.chunk(8), strict=True)
+                sum(checkpoint(head.loss, *it, use_reentrant=False)[0] for it in parts).backward()
+            else:
+                head(x, labels)[0].backward()
+
+    remedy = kinds(advised(lambda: program(False)))["chunked loss"]
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: program(True)), rel=0.15)
+
+
+def test_what_a_closure_makes_is_not_the_optimizers():
+    def program(fused):
+        net = nn.Linear(500, 1000)
+        optimizer = torch.optim.SGD(net.parameters(), momentum=0.9, fused=fused)
+        for _ in range(3):
+            optimizer.step(lambda: net(torch.randn(1200, 500)).tanh().sum().backward())
+
+    report = advised(lambda: program(False))
+    assert peak_by_the_profiler(lambda: program(True)) == pytest.approx(report.peak.bytes, rel=0.02)
+    assert "fused optimizer" not in kinds(report)
+
+
+def embedding(copied=False):
+    net, vectors = nn.Linear(8, 512), []
+    for batch in torch.utils.data.DataLoader(torch.zeros(20 * 8, 32, 8), 8):
+        with torch.no_grad():
+            vectors.append(net(batch)[:, 0].clone() if copied else net(batch)[:, 0])  # kept
+
+
+def test_slices_that_pile_up_are_copied_and_the_pile_is_among_the_tensors():
+    report = advised(embedding)
+    remedy, pile = kinds(report)["copied slices"], report.peak.tensors[0]
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: embedding(True)), rel=0.15)
+    assert [remedy.at.line] == [pile.at.line] == list(marks(embedding, "kept")) and pile.is_piled_up
+    assert sum(it.bytes for it in report.peak.modules) == pytest.approx(report.peak.bytes, rel=0.02)
+    assert "copied slices" not in kinds(advised(collect))
+
+
+def predicting(preprocess):
+    net, kept = nn.Sequential(nn.Linear(8, 1000), nn.Linear(1000, 1000)), None
+    for batch in torch.zeros(4, 8, 32, 8):
+        with torch.no_grad():
+            logits = preprocess(net(batch))
+        kept = logits if kept is None else torch.cat([kept, logits])
+        del logits
+
+
+def test_logits_that_trainer_collects_are_reduced_unless_they_are_already():
+    argmax = partial(torch.argmax, dim=-1)
+    remedy = kinds(advised(lambda: in_trainer(predicting, lambda it: it)))["reduced logits"]
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: predicting(argmax)), rel=0.15)
+    assert "reduced logits" not in kinds(advised(lambda: in_trainer(predicting, argmax)))
+
+
+def checking_first(batch=600, accumulation=1):
+    """As in Lightning, the first validation comes before the optimizer has any state."""
+    net = nn.Sequential(nn.Linear(32, 512), nn.Tanh(), nn.Linear(512, 200), nn.Tanh())
+    optimizer = torch.optim.Adam(net.parameters(), fused=True)
+    for steps in (3, 0):
+        with torch.no_grad():
+            net(torch.randn(700, 32))
+        for _ in range(steps):
+            for _ in range(accumulation):
+                net(torch.randn(batch, 32)).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_what_a_later_validation_has_more_is_not_added_to_training():
+    remedy = kinds(advised(lambda: checking_first(2000)))["batch"]
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: checking_first(1000, 2)), rel=0.05)
+
+
+def test_a_batch_with_no_small_divisor_is_still_halved():
+    remedy = kinds(advised(lambda: accumulating(1009, 1)))["batch"]
+    assert (remedy.title, remedy.changes_learning) == (
+        "a batch of 505 in place of 1,009, accumulated 2 times",
+        "slightly",
+    )
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: accumulating(505, 2)), rel=0.05)
+
+
+def test_a_gan_is_split_as_its_help_says():
+    def program(parts):
+        generator, critic = nn.Sequential(*(Block() for _ in range(4))), Block()
+        for_generator, for_critic = (torch.optim.SGD(it.parameters()) for it in (generator, critic))
+        for _ in range(2):
+            noise = torch.randn(1200, 32)
+            for part in noise.chunk(parts):
+                fake = generator(part)
+                critic(fake.detach()).mean().backward()
+                if parts > 1:
+                    del fake
+            for_critic.step()
+            for part in noise.chunk(parts):
+                critic(generator(part) if parts > 1 else fake).mean().backward()
+            for_generator.step()
+
+    remedy = kinds(advised(lambda: program(1)))["batch"]
+    assert "a `del` of any result whose graph got no backward pass" in remedy.setting
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: program(2)), rel=0.15)
+
+
+def test_a_first_forward_pass_that_fails_is_told_as_it_was_then():
+    with pytest.raises(RuntimeError), torchmemlint.watch(max_peak="1TB", quiet=True) as report:
+        net = nn.Sequential(nn.Linear(32, 512), nn.Tanh(), nn.Linear(512, 1))
+        loss = net(torch.randn(2000, 32)).sum()
+        raise torch.OutOfMemoryError(f"CUDA out of memory after {loss.shape}.")
+    assert sum(it.bytes for it in report.peak.modules) == pytest.approx(report.peak.bytes, rel=0.02)
+    assert "accumulated 2 times" in kinds(report)["batch"].title
+
+
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_only_a_cache_that_is_on_is_switched_off(has_cache):
+    def program():
+        members = {"__module__": "transformers.modeling_utils"}
+        net = type("PreTrainedModel", (nn.Sequential,), members)(Block(), Block(), Block(), Block())
+        net.config = SimpleNamespace(use_cache=True) if has_cache else SimpleNamespace()
+        for _ in range(2):
+            net(torch.randn(600, 32)).sum().backward()
+
+    assert ("use_cache = False" in kinds(advised(program))["checkpointing"].setting) == has_cache

@@ -28,6 +28,8 @@ _REMEDIES = (
     layers.checkpointing,
     optimizers.fused_optimizer,
     optimizers.leaner_optimizer,
+    lifetimes.copied_slices,
+    lifetimes.reduced_logits,
     lifetimes.results_off_the_device,
     batches.smaller_evaluation_batch,
     batches.smaller_batch,
@@ -35,7 +37,8 @@ _REMEDIES = (
 )
 # Among those that change learning alike: first what costs nothing, then time, then work on the model's code.
 _INTRUSIVENESS = (
-    *("dead tensor", "no_grad", "fused optimizer", "results off the device", "evaluation batch"),
+    *("dead tensor", "no_grad", "copied slices", "fused optimizer", "results off the device"),
+    *("evaluation batch", "reduced logits"),
     *("fused attention", "batch", "checkpointing", "chunked loss", "mixed precision", "half precision"),
     *("leaner optimizer", "freezing", "shorter sequences"),
 )
@@ -175,21 +178,34 @@ def _reach(run: Run, peak: Peak) -> bool:
         # The program accumulates, and its peak is in a later batch of a step than the timeline has.
         timeline.blocks = batches.with_earlier_gradients(timeline, timeline.blocks)
         total, time = timeline.highest(phase)
-    lacking = max(peak.bytes - total, 0)
-    piled = min(lacking, math.inf if timeline.results() else _piled_up(run, peak, timeline.alive_at(time)))
-    scaling = sum(block.size for block in timeline.alive_at(time) if block.scales)
+    alive = timeline.alive_at(time)
+    # A validation that was recorded before the first step has none of the optimizer's state.
+    later_state = 0 if any(it.role == "state" for it in alive) else peak.parts["optimizer"]
+    lacking = max(peak.bytes - total - later_state, 0)
+    collects = timeline.results() or any(lifetimes.collected_by_trainer(timeline))
+    piled = min(lacking, math.inf if collects else _piled_up(run, peak, alive))
     if lacking - piled > peak.bytes * _MOST_STRETCH:
         return False
-    if lacking - piled < scaling:
-        factor = 1 + (lacking - piled) / scaling
-        timeline.blocks = [
-            it.but(size=it.size * factor) if it.scales and factor > 1.01 else it for it in timeline.blocks
-        ]
+    _stretch(timeline, time, lacking - piled)
     stages = [index for index, stage in enumerate(timeline.course.stages) if stage.phase == phase]
     span = timeline.course.stages[stages[0]].began, timeline.course.end_of(stages[-1]) + 1
     rest = max(peak.bytes - timeline.highest(phase)[0] - piled, 0)
     timeline.blocks = [*timeline.blocks, Block(piled, *span, "piled up"), Block(rest, *span, "other")]
     return True
+
+
+def _stretch(timeline: Timeline, time: float, lacking: float) -> None:
+    """A fuller batch in evaluation says nothing of training's, nor the other way round."""
+    course, call = timeline.course, timeline.course.outermost_at(time)
+    trains = call is None or call.site in course.training_sites or course.is_in_backward(time)
+
+    def grows(block: Block) -> bool:
+        return block.scales and block.is_trainings == trains
+
+    scaling = sum(block.size for block in timeline.alive_at(time) if grows(block))
+    if scaling / 100 < lacking < scaling:
+        factor = 1 + lacking / scaling
+        timeline.blocks = [it.but(size=it.size * factor) if grows(it) else it for it in timeline.blocks]
 
 
 def _piled_up(run: Run, peak: Peak, alive: list[Block]) -> float:

@@ -19,6 +19,8 @@ from torchmemlint.measure.watch.results import Learning, Place
 from torchmemlint.runtime.watch.peak.timeline import Call
 
 _SUMS = "any sum over the batch that is not then divided by the batch's size"
+# A step with more than this share of further samples may need another learning rate.
+_MOST_MORE_SAMPLES = 0.15
 
 
 class _Evaluation(NamedTuple):
@@ -47,20 +49,32 @@ def smaller_batch(run: Run) -> Iterator[Change]:
         caveat = "batch norm sees fewer samples"
     else:
         learning, caveat = "no", "not so if the loss compares samples"
-    if not course.optimizers and not any(it.role == "gradients" for it in run.training.blocks):
+    # A step that failed may not have come to its gradients.
+    if not (
+        course.optimizers or course.has_failed or any(it.role == "gradients" for it in run.training.blocks)
+    ):
         yield from _without_accumulation(batch, learning, caveat)
         return
     carrying = "; each part carries its own state from step to step" * _carries_state(run.training)
-    # Only a divisor leaves as many samples in each step.
-    for times in (it for it in range(2, batch + 1) if batch % it == 0):
+    for times in _numbers_of_parts(batch):
+        smaller, is_uneven = math.ceil(batch / times), batch % times > 0
+        uneven = f"{times} does not divide {batch:,}, so a step's samples or their weights differ a little; "
         yield Change(
             "batch",
-            f"a batch of {batch // times:,} in place of {batch:,}, accumulated {times:,} times",
+            f"a batch of {smaller:,} in place of {batch:,}, accumulated {times:,} times",
             _how_to_accumulate(course, batch, times) + carrying,
-            partial(_accumulated, 1 / times),
-            learning,
-            caveat,
+            partial(_accumulated, smaller / batch),
+            "slightly" if is_uneven and learning == "no" else learning,
+            uneven * is_uneven + caveat.replace("not so if", "more so if" if is_uneven else "not so if"),
         )
+
+
+def _numbers_of_parts(batch: int) -> list[int]:
+    """Only a divisor leaves as many samples in each step. Where none is near, a power of two stands in."""
+    divisors = [it for it in range(2, batch + 1) if batch % it == 0]
+    powers = (2**exponent for exponent in range(1, batch.bit_length()))
+    gaps = (it for it in powers if not any(it <= divisor < 2 * it for divisor in divisors))
+    return sorted([*divisors, *(it for it in gaps if -batch % it <= batch * _MOST_MORE_SAMPLES)])
 
 
 def _without_accumulation(batch: int, learning: Learning, caveat: str) -> Iterator[Change]:
@@ -82,7 +96,7 @@ def _how_to_accumulate(course: Course, batch: int, times: int) -> str:
             size, count = "the loader's `batch_size`", "`accumulate_grad_batches`"
         case _:
             return _how_to_accumulate_by_hand(course, reduction, times)
-    setting = f"divide {size} by {times}, and multiply {count} by it"
+    setting = f"divide {size} by {times}{', rounding up' * (batch % times > 0)}, and multiply {count} by it"
     if reduction == "mean":
         return setting
     sums = "the loss, which is a sum" if reduction == "sum" else _SUMS
@@ -91,8 +105,12 @@ def _how_to_accumulate(course: Course, batch: int, times: int) -> str:
 
 def _how_to_accumulate_by_hand(course: Course, reduction: str | None, times: int) -> str:
     backward = "`self.manual_backward`" if course.framework else "a backward pass"
-    stepping = "each optimizer" if len(course.optimizers) > 1 else "the optimizer"
-    setting = f"split each batch in {times}, with {backward} for each part before {stepping} steps"
+    setting = f"split each batch in {times}, with {backward} for each part before the optimizer steps"
+    if len(course.optimizers) > 1:
+        setting += (
+            ", in a loop for each optimizer; end each part with a `del` of any result whose graph got no "
+            "backward pass, as a generator's does in its critic's loop"
+        )
     match reduction:
         case "mean":
             return f"{setting}; divide the loss by {times}"

@@ -27,10 +27,20 @@ _NEARLY = 0.75
 def broken_down(peak: Peak, timelines: list[Timeline], phase: str | None) -> Peak:
     """`phase` is as the timelines name it, or None for any."""
     timeline = max(timelines, key=lambda it: it.highest(phase), default=None)
-    total, time = timeline.highest(phase) if timeline else (0, 0)
-    if not timeline or total < peak.bytes * _NEARLY:
+    if not timeline:
         return peak
+    total, time = timeline.highest(phase)
+    if timeline.course.has_failed and total > peak.bytes:
+        # The peak is then what was alive when memory ran out.
+        time = timeline.course.ended
     alive, least = timeline.alive_at(time), peak.bytes * _LEAST_SHARE
+    if total < peak.bytes * _NEARLY:
+        results = [it for it in timeline.results() if it.size > total * _LEAST_SHARE and it in alive]
+        if not results:
+            return peak
+        call = timeline.course.outermost_at(max(results, key=lambda it: it.size).born)
+        at = call and timeline.course.own_line(call, ())
+        alive.append(Block(peak.bytes - total, time, time, "piled up", at=at))
     modules = [it for it in _modules(timeline.course, alive) if it.bytes >= least]
     tensors = [it for it in _tensors(timeline, alive) if it.bytes >= least]
     # The largest single one is shown, though many small ones may outweigh it.
@@ -96,6 +106,7 @@ def _tensors(timeline: Timeline, alive: list[Block]) -> list[Tensors]:
                 None if first.layer is None else paths[first.layer],
                 place(course.place(first.at)),
                 bool(first.shape) and not first.is_seen,
+                first.role == "piled up",
             )
         )
     return sorted(found, key=lambda tensors: -tensors.bytes)

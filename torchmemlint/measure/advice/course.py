@@ -91,6 +91,10 @@ class Course:
     def is_in_backward(self, time: float) -> bool:
         return self.stages[self.stage_at(time)].name == "backward"
 
+    def is_in_a_closure(self, stage: int) -> bool:
+        """Lightning's forward and backward passes come inside the optimizer's step, before its own work."""
+        return any(it.name in ("forward", "backward") for it in self.stages[stage + 1 : stage + 2])
+
     @cached_property
     def consumers(self) -> dict[int, list[int]]:
         found = defaultdict(list)

@@ -113,13 +113,24 @@ def chunked_loss(run: Run) -> Iterator[Change]:
     )
     course, at = run.training.course, _line(run.training, {chains[0][0].number})
     if losses.is_of_transformers(course):
-        setting = f"call only the model's `base_model`, and compute the loss yourself: {setting}"
+        where = "in `compute_loss`, " * (course.framework == "Trainer")
+        setting = f"{where}call only the model's `base_model`, and compute the loss yourself: {setting}"
         call = next(filter(course.learns, course.outermost), course.outermost[0])
         at = place(course.place(course.own_line(call, ())))
+        setting += _what_forward_did(course)
     if course.has_layer(OF_TRANSFORMERS) and run.device != "cpu":
-        liger = f"`use_liger_kernel=True`, if Liger has the model; or in `compute_loss`, {setting}"
-        setting = run.worded(setting, liger)
+        setting = run.worded(setting, f"`use_liger_kernel=True`, if Liger has the model; or {setting}")
     yield Change("chunked loss", "a chunked loss", setting, _in_chunks, at=at)
+
+
+def _what_forward_did(course: Course) -> str:
+    """What is lost when the model's own `forward` is no longer called."""
+    if course.framework != "Trainer":
+        return (
+            "; keep it all under autocast, which Accelerate puts only round `forward`" * course.has_autocast
+        )
+    autocast = "; do it all in `with self.accelerator.autocast():`, or it runs in float32"
+    return "; divide the summed loss by `num_items_in_batch`, if given" + autocast * course.has_autocast
 
 
 def _line(timeline: Timeline, nodes: set[int]) -> Place | None:
@@ -205,6 +216,9 @@ def _logits(course: Course) -> list[list[Node]]:
 def _in_chunks(timeline: Timeline, blocks: list[Block]) -> list[Block]:
     course, chains = timeline.course, _logits(timeline.course)
     logits = {node.number for chain in chains for node in chain}
+    # Accelerate returns a wide copy of them.
+    copies = (it for number in logits for it in course.consumers.get(number, ()))
+    logits |= {it for it in copies if course.nodes[it].operation == "ToCopy"}
     heads = {chain[-1].number for chain in chains}
     changed = []
     for block in blocks:

@@ -52,7 +52,8 @@ def checkpointing(run: Run) -> Iterator[Change]:
         setting = _how_to_switch_on(run, built_in, course)
     elif len({call.at for call in calls}) == 1 and _is_called_by_the_user(calls[0], course):
         setting, at = _AT_THE_CALL, place(course.place(calls[0].at))
-    if not built_in and (models := _models_of_transformers(calls, course)):
+    caching = ([it for it in course.lineage(call.layer) if course.layers[it].uses_cache] for call in calls)
+    if not built_in and (models := [found[0] for found in caching if found]):
         # A layer that ran twice would add its keys to the cache twice.
         setting += ", and set " + listed(f"{paths[model]}.config.use_cache = False" for model in models)
     is_normed = has_batch_norm(timeline)

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from torchmemlint.measure.advice.changes import Change, Run
@@ -22,9 +23,8 @@ from torchmemlint.runtime.watch.peak.timeline import Call
 Site = tuple[str, tuple[Any, ...]]
 
 _ROOM = "the host needs {} for them, and as much again if they are joined there"
-_IN_TRAINER = (
-    "`eval_accumulation_steps=1`; or keep less, such as the argmax, with `preprocess_logits_for_metrics`"
-)
+_IN_TRAINER = "`eval_accumulation_steps=1`"
+_BYTES_OF_AN_INDEX = 8
 
 
 def dead_tensors(run: Run) -> Iterator[Change]:
@@ -191,6 +191,62 @@ def _with_its_graph(timeline: Timeline, block: Block) -> Block:
     return timeline.unsaved(block)
 
 
+def copied_slices(run: Run) -> Iterator[Change]:
+    growths = [it for it in run.bounded if run.is_here(it)]
+    holder = max(growths, key=lambda it: it.out_of_view_bytes, default=None)
+    # A copy would keep the graph, and a leak has its own remedy.
+    if not holder or holder.kind != "tensors" or any(map(run.is_here, run.leaks)):
+        return
+    if holder.out_of_view_bytes > _final_bytes(holder) / 2:
+        yield Change(
+            "copied slices",
+            f"copying the slices that `{holder.holder}` collects, each of which keeps a whole tensor",
+            "keep `.clone()` of each (TML205)",
+            partial(_thinned, holder.out_of_view_bytes / sum(map(_final_bytes, growths))),
+            at=holder.kept_at,
+        )
+
+
+def _thinned(share: float, timeline: Timeline, blocks: list[Block]) -> list[Block]:
+    earlier = {it.born for it in timeline.results() if timeline.outlasts_its_batch(it)}
+    changed = [it.but(size=it.size * (1 - share)) if it.born in earlier else it for it in blocks]
+    return _unpiled(share, timeline, changed)
+
+
+def reduced_logits(run: Run) -> Iterator[Change]:
+    logits = [block for timeline in run.timelines for block in collected_by_trainer(timeline)]
+    if not logits or any(map(run.is_here, run.leaks)):
+        return
+    shape = max(logits, key=lambda block: block.size).shape or (1,)
+    kept = math.prod(shape[:-1]) * _BYTES_OF_AN_INDEX / max(block.size for block in logits)
+    growths = [it for it in run.bounded if run.is_here(it)]
+    own = sum(_final_bytes(it) for it in growths if not it.kept_in_library)
+    if kept < 1 and len(shape) > 1:
+        yield Change(
+            "reduced logits",
+            "keeping only the argmax of the logits that Trainer collects",
+            "give Trainer `preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1)`, "
+            "over the dimension of the classes; `predictions` then holds the classes (TML406)",
+            partial(_reduced, (1 - kept) * (1 - own / sum(map(_final_bytes, growths)) if own else 1)),
+            caveat="if your metric needs more than the argmax, compute that there",
+        )
+
+
+def collected_by_trainer(timeline: Timeline) -> Iterator[Block]:
+    """What the model returns in evaluation, if it is still there after the next batch."""
+    calls = [it for it in timeline.course.outermost if it.framework == "Trainer" and not it.makes_a_graph]
+    for call, following in pairwise(it for it in calls if it.site not in timeline.course.training_sites):
+        made = (it for it in timeline.blocks if call.began <= it.born < following.began)
+        yield from (it for it in made if timeline.is_returned(it) and it.died > following.ended)
+
+
+def _reduced(share: float, timeline: Timeline, blocks: list[Block]) -> list[Block]:
+    if not (logits := {block.born for block in collected_by_trainer(timeline)}):
+        return blocks
+    changed = [it.but(died=timeline.course.last_pass_began) if it.born in logits else it for it in blocks]
+    return _on_the_host(timeline, changed, share)
+
+
 def results_off_the_device(run: Run) -> Iterator[Change]:
     # A leak is told as that, with its own remedy.
     if run.device == "cpu" or any(map(run.is_here, run.leaks)):
@@ -204,7 +260,7 @@ def results_off_the_device(run: Run) -> Iterator[Change]:
             f"moving what `{holder.holder}` collects off the device",
             _IN_TRAINER if holder.kept_in_library and _evaluates_in_trainer(run) else setting,
             partial(_unpiled, _final_bytes(holder) / sum(map(_final_bytes, growths))),
-            caveat=_ROOM.format(size(_final_bytes(holder))),
+            caveat=_ROOM.format(size(_final_bytes(holder) - holder.out_of_view_bytes)),
             at=holder.kept_at,
         )
     elif not growths and (found := [(block, it.course) for it in run.timelines for block in it.results()]):
@@ -236,11 +292,12 @@ def _evaluates_in_trainer(run: Run) -> bool:
     return any(call.framework == "Trainer" and not call.makes_a_graph for call in calls)
 
 
-def _on_the_host(timeline: Timeline, blocks: list[Block]) -> list[Block]:
+def _on_the_host(timeline: Timeline, blocks: list[Block], share: float = 1) -> list[Block]:
     """A result that is larger than all that the first pass made joins several, as the host now does."""
     last_pass = timeline.course.last_pass_began
     largest = max((it.size for it in blocks if 0 < it.born < last_pass), default=math.inf)
-    joined = {it.born for it in timeline.results() if it.size > largest and it.layer is None}
+    kept = (it for it in timeline.blocks if it.born > 0 and it.died > timeline.course.ended and it.scales)
+    joined = {it.born for it in kept if it.size > largest and it.layer is None and not it.savers}
     changed = []
     for block in blocks:
         is_a_part = 0 < block.born < last_pass and block.died > min(joined, default=math.inf)
@@ -248,7 +305,7 @@ def _on_the_host(timeline: Timeline, blocks: list[Block]) -> list[Block]:
             changed.append(block.but(died=last_pass))
         elif block.born not in joined:
             changed.append(block)
-    return _unpiled(1, timeline, changed)
+    return _unpiled(share, timeline, changed)
 
 
 def _final_bytes(growth: Growth) -> int:

@@ -69,11 +69,6 @@ def _factored(timeline: Timeline, blocks: list[Block]) -> list[Block]:
     largest = max((weights[weight].size for weight in done), default=0)
     course = timeline.course
     for index, stage in enumerate(course.stages):
-        # Lightning's forward and backward passes come inside the optimizer's step, before its own work.
-        if (
-            stage.name == "optimizer"
-            and course.stages[index + 1 : index + 2]
-            and course.stages[index + 1].name == "between"
-        ):
+        if stage.name == "optimizer" and not course.is_in_a_closure(index):
             changed.append(Block(largest, course.end_of(index) - 1, course.end_of(index), "optimizer"))
     return changed

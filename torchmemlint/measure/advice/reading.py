@@ -46,6 +46,8 @@ def _block(life: Life, course: Course) -> Block:
         # What a checkpoint recomputes is a forward pass too.
         is_in_a_call = course.call_at(life.born) is not None
         block.role = "forward" if is_in_a_call else life.role if stage == "between" else stage
+        if block.role == "optimizer" and course.is_in_a_closure(course.stage_at(life.born)):
+            block.role = "between"
     return block
 
 
@@ -102,11 +104,13 @@ def _match_to_nodes(timeline: Timeline) -> None:
     for node in course.nodes.values():
         if node.inputs or node.operation not in _VIEWS_OF_WEIGHTS:
             by_size[_grains(elements(node) * node.width)].append(node.number)
+    # A result that leads to no loss gets no gradient.
+    learning = {size: [it for it in numbers if it in course.backward_of] for size, numbers in by_size.items()}
     progress = {stage: sorted((time, node) for node, time in it) for stage, it in timeline.releases.items()}
     for block in timeline.blocks:
         if block.node is not None or block.born < 0 or block.role not in ("forward", "backward"):
             continue
-        numbers = by_size[_grains(block.size)]
+        numbers = (by_size if block.role == "forward" else learning).get(_grains(block.size), [])
         if block.role == "forward":
             first, end = course.nodes_around(block.born)
             numbers = numbers[bisect_left(numbers, first) : bisect_left(numbers, end)][:1]

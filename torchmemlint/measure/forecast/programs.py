@@ -36,12 +36,17 @@ def forecast_program(
         results = replace(results, device=judge.card.simulated_name)
         return Outcome(results, judge.forecast(results.program_status))
 
+    def aim() -> int | None:
+        found = judge.forecast(0)
+        rooms = found.room_beside_doubts(max_peak), found.room_beside_fragments, found.room_for_tensors
+        return min(filter(None, (*rooms, max_peak)), default=None)
+
     results = watch_program(
         command,
         options,
         trial,
         limit=lambda: min(filter(None, (max_peak, judge.forecast(0).room_for_tensors)), default=None),
-        aim=lambda: judge.forecast(0).room_beside_doubts(max_peak),
+        aim=aim,
         listener=judge.hear,
         meanwhile=lambda so_far: meanwhile(lambda: outcome(so_far())),
     )

@@ -11,7 +11,10 @@ from torchmemlint.runtime.gpu.cards import MOST_CONTEXT
 Verdict = Literal["fits", "does not fit", "unsure"]
 AFTER_A_FAILURE = "all that comes after the program's failure"
 # A changed program's fragmentation is not known. This allows 12% for it, and 5% for the forecast's error.
-_NEEDED_FOR_EACH_BYTE = 1.12 * 1.05
+_FRAGMENTATION, _MARGIN = 1.12, 1.05
+_NEEDED_FOR_EACH_BYTE = _FRAGMENTATION * _MARGIN
+# Idle memory beyond this share of the card is taken to go with the peak that caused it.
+_MOST_IDLE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,42 @@ class Forecast:
     @property
     def room_for_tensors(self) -> int | None:
         """The peak that a changed program should keep to, if this one is not sure of room."""
-        return None if self.has_room else round((self.capacity_bytes - MOST_CONTEXT) / _NEEDED_FOR_EACH_BYTE)
+        if self.has_room:
+            return None
+        usual = self._usable / _FRAGMENTATION
+        if 0 < self.allocated_bytes <= usual:
+            # If it lacks room even so, that is for its own fragmentation.
+            return round(min(usual, self._usable / (1 + self._idle / self.allocated_bytes)))
+        return round(usual)
+
+    @property
+    def room_beside_fragments(self) -> int | None:
+        """Unusually many may be another phase's segments, which stay however small the peak becomes."""
+        if self.has_room or self._idle <= self.allocated_bytes * (_FRAGMENTATION - 1):
+            return None
+        return round(self._usable - min(self._idle, self._usable * _MOST_IDLE))
+
+    @property
+    def _usable(self) -> float:
+        return (self.capacity_bytes - MOST_CONTEXT) / _MARGIN
+
+    @property
+    def _idle(self) -> float:
+        """What the allocator must reserve beyond the tensors."""
+        return max(
+            (self.most_needed_bytes - MOST_CONTEXT - self._doubted) / _MARGIN - self.allocated_bytes, 0
+        )
+
+    @property
+    def _doubted(self) -> int:
+        return max((doubt.most_bytes or 0 for doubt in self.doubts), default=0)
+
+    def is_surely_within(self, limit: int) -> bool:
+        return self.verdict == "fits" and self.allocated_bytes + self._doubted <= limit
 
     def room_beside_doubts(self, max_peak: int | None = None) -> int | None:
         """The peak that also leaves room for what the doubts could add, if they could add anything."""
-        if not (added := max((doubt.most_bytes or 0 for doubt in self.doubts), default=0)):
+        if not (added := self._doubted):
             return None
         # One that allows for the whole peak again shrinks with it.
         fixed, share = (0, 1) if added == self.allocated_bytes else (added, 0)

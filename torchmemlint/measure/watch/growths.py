@@ -80,6 +80,7 @@ def bounded_in(loops: Sequence[Judgement]) -> Iterator[Bounded]:
                 capacity=round(growth.climb.last.limit) if growth.reason == "capacity" else None,
                 released_every=_released_every(growth),
                 fits=growth.fits(loop.event["rooms"]),
+                out_of_view_bytes=round(sum((it.growth.final_size or Size()).out_of_view for it in group)),
             )
 
 

@@ -84,6 +84,8 @@ class Bounded(Growth):
     released_every: int | None
     # Whether there is room for its final size. None if that is unknown.
     fits: bool | None
+    # The part of its final size that lies outside the views that keep it.
+    out_of_view_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,8 @@ class Tensors:
     at: Place | None
     # Whether the shape is that of the operation that ran then and has a result of this size.
     is_inferred: bool
+    # Whether it stands for all that has piled up since the recorded steps. Their number is then unknown.
+    is_piled_up: bool = False
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,19 @@ def _likely_room(limit: int | None, forecast: Forecast | None) -> float:
     return limit or 0
 
 
+def _budget_met(results: Results, forecast: Forecast | None) -> str | None:
+    """Only if that is certain: the whole run was seen, and its peak is exact."""
+    limit, peak = results.advice.limit_bytes, results.peak
+    if limit is None or results.program_status or results.out_of_memory or results.has_faults:
+        return None
+    if results.ending in ("running", "interrupt") or peak.bytes > limit:
+        return None
+    is_met = forecast.is_surely_within(limit) if forecast else peak.method == "traced"
+    return (
+        f"Within the limit: the peak is {size(peak.bytes)}, and {size(limit)} is allowed" if is_met else None
+    )
+
+
 def opening(results: Results, forecast: Forecast | None) -> Opening:
     limit, about_leaks = results.advice.limit_bytes, watch_words.verdict(results)
     is_over = limit is not None and results.peak.bytes > limit
@@ -51,6 +64,8 @@ def opening(results: Results, forecast: Forecast | None) -> Opening:
         verdict, tone = about_leaks, "good" if results.judged else "unsure"
     if forecast and verdict != forecast_words.headline(forecast):
         details.insert(0, forecast_words.headline(forecast))
+    if met := _budget_met(results, forecast):
+        details.insert(0, met)
     details.append(f"{about_leaks} " * (verdict != about_leaks) + watch_words.run(results))
     is_too_high = bool(failure or is_over or (forecast and not forecast.has_room))
     to_do, remedies = peak_words.first_remedies(results, _likely_room(limit, forecast)) or (None, ())

@@ -79,6 +79,8 @@ def module(found: Module, among: Peak) -> str:
 
 
 def tensors(found: Tensors) -> str:
+    if found.is_piled_up:
+        return "what has piled up from batch to batch"
     if found.shape:
         what = f"{found.count} x " * (found.count > 1) + f"{found.dtype}{list(found.shape)}"
     elif found.count > 1:

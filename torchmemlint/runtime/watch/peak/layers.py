@@ -51,8 +51,10 @@ class Layers:
             is_training = self.attributes(member).get("training") is True
             # Only loading leaves this behind, whereas `name_or_path` comes with a configuration too.
             is_pretrained = "_weight_conversions" in self.attributes(member)
+            uses_cache = self.attributes(self.attributes(member).get("config")).get("use_cache") is True
             bases = self.bases(member)
-            self.rows.append(Layer(*place, own, bases, names[0] not in bases, is_training, is_pretrained))
+            facts = names[0] not in bases, is_training, is_pretrained, uses_cache
+            self.rows.append(Layer(*place, own, bases, *facts))
         return model
 
     def bases(self, item: Any) -> tuple[str, ...]:

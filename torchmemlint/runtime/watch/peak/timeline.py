@@ -24,6 +24,8 @@ class Layer(NamedTuple):
     is_training: bool
     # Whether Transformers' `from_pretrained` is known to have made it.
     is_pretrained: bool
+    # Whether its configuration has Transformers keep past keys and values.
+    uses_cache: bool
 
 
 class Call(NamedTuple):
