@@ -21,6 +21,7 @@ from torchmemlint.source.files import ProjectFiles
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 with mock.patch.object(sys, "path", [str(BENCHMARKS), *sys.path]):
     TANGLES = runpy.run_path(str(BENCHMARKS / "tangles.py"))["TANGLES"]
+PROGRAMS = runpy.run_path(str(BENCHMARKS / "programs.py"))
 # Each level calls the one below twice, so running the program would take for ever too.
 FAN_OUTS = [name for name in TANGLES if name.endswith("fan_out")]
 # Each line looks at all that the earlier ones have made.
@@ -44,6 +45,13 @@ def test_ten_times_the_code_is_about_ten_times_the_work(name):
     assert large < (50 if name in QUADRATIC else 20) * small
     assert outcome.unfinished == ()
     assert "TML101" in {finding.code for finding in outcome.findings}
+
+
+@pytest.mark.parametrize(("shape", "size"), [("function_length", 30), ("call_chain", 300)])
+def test_ordinary_code_costs_in_step_with_its_size(shape, size):
+    (_, small), (outcome, large) = (checked(PROGRAMS[shape](each)["train.py"]) for each in (size, 10 * size))
+    assert large < 15 * small
+    assert [finding.code for finding in outcome.findings] == ["TML101"]
 
 
 @pytest.mark.parametrize("name", FAN_OUTS)

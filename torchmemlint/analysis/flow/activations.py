@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator
 from math import prod
 
-from torchmemlint.analysis.flow.lineage import earlier_forms, ingredients, name_of, new_tensors_in
+from torchmemlint.analysis.flow.lineage import earlier_forms, name_of, new_tensors_in
 from torchmemlint.analysis.flow.sizes import parts_of, shape_of
 from torchmemlint.analysis.flow.steps import streams_in
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
@@ -14,6 +14,7 @@ from torchmemlint.analysis.values.data import Call, Result, Tensor, integer
 from torchmemlint.analysis.values.objects import External, Network, Stream
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.knowledge.libraries import vision
+from torchmemlint.project.work import reachable
 
 # With each layer's input and output saved in float32, so many outputs come to 10 MB.
 _SMALL_GRAPH = 1_250_000
@@ -91,10 +92,10 @@ def _output_size(layer: Network, pixels: int) -> int:
 
 def _stages(outputs: list[Result]) -> Iterator[tuple[Value, int]]:
     """The layers and the pooling functions in their order, each with how often it runs, or 0."""
-    start = outputs[0].born
-    computed = {each for output in outputs for each in ingredients(output, start)}
+    start, given = outputs[0].born, set(outputs)
+    computed = reachable(list[Value](outputs), lambda each: each.parents if each.born > start else ())
     for value in sorted(computed, key=lambda each: each.born):
-        if value in outputs:
+        if value in given:
             assert isinstance(value, Result)
             calls = _rounds_inside_modules(value.site)
             callee = value.call.callee

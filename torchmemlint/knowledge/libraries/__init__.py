@@ -38,44 +38,46 @@ def library_of(path: str) -> Library:
     return _BY_PACKAGE.get(path.partition(".")[0], _NONE)
 
 
-@lru_cache(4096)
+@lru_cache(8192)
+def _matches(pattern: str, path: str) -> bool:
+    """A path that is not known is empty, and so is a pattern that a library does not give."""
+    return bool(path and re.fullmatch(pattern, path))
+
+
 def is_weightless(path: str) -> bool:
-    return bool(re.fullmatch(library_of(path).weightless, path))
+    return _matches(library_of(path).weightless, path)
 
 
-@lru_cache(4096)
 def is_factory(path: str) -> bool:
-    return bool(re.fullmatch(library_of(path).factories, path)) and not is_weightless(path)
+    return _matches(library_of(path).factories, path) and not is_weightless(path)
 
 
 def starts_in_eval_mode(path: str) -> bool:
-    return bool(re.fullmatch(library_of(path).evaluating, path))
+    return _matches(library_of(path).evaluating, path)
 
 
 def may_start_frozen(path: str) -> bool:
-    return bool(re.fullmatch(library_of(path).restoring, path))
+    return _matches(library_of(path).restoring, path)
 
 
-@lru_cache(4096)
 def is_module_base(path: str) -> bool:
-    return bool(re.fullmatch(library_of(path).module_bases, path))
+    return _matches(library_of(path).module_bases, path)
 
 
 def registers_hooks(path: str) -> bool:
-    return bool(re.fullmatch(library_of(path).hook_adders, path))
+    return _matches(library_of(path).hook_adders, path)
 
 
 def holds_models(path: str) -> bool:
-    return bool(re.fullmatch(library_of(path).holders, path))
+    return _matches(library_of(path).holders, path)
 
 
-@lru_cache(4096)
 def is_meter(path: str) -> bool:
-    return bool(re.fullmatch(library_of(path).meters, path))
+    return _matches(library_of(path).meters, path)
 
 
 def scores_vocabulary(path: str) -> bool:
-    return bool(path and re.fullmatch(library_of(path).language_models, path))
+    return _matches(library_of(path).language_models, path)
 
 
 def driver_named(path: str) -> Driver | None:

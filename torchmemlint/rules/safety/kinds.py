@@ -252,7 +252,9 @@ class Kinds(Origins):
 
     def _gives_new_tensor(self, origin: Origin) -> bool:
         node, path = origin
-        assert isinstance(node, ast.Call)
+        if not isinstance(node, ast.Call):
+            # The proof has run out of steps.
+            return False
         if (cls := self.class_of(node)) and (forward := method_of(cls, "forward")):
             results = [
                 each for result in self.returns_of(forward) for each in self.origins(result.value or result)
