@@ -77,7 +77,7 @@ class UnbatchedForward(Rule):
 
     def check(self, node: cst.Call, call: Call, loader: Operation) -> None:
         kinds = [getattr(each, "layer", "") for each in parts_of(call.callee)]
-        self.report(
+        report = self.report(
             node,
             f"{self.quoted(node.func)} is given the whole data set at once, though a loader batches it",
             when=unless(
@@ -88,6 +88,8 @@ class UnbatchedForward(Rule):
             rests_on=filter(None, [call.result]),
             ask_callers=True,
         )
+        report.causes.append((self.code, self.flow.scope, loader.site.node, self.text(node)))
+        report.aside = "and again here"
 
     def _serves_another_model(self, loader: Operation, call: Call) -> bool:
         """It is built in a method of an object that this call has nothing to do with."""
