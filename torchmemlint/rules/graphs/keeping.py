@@ -16,7 +16,7 @@ from torchmemlint.analysis.flow.mentions import mentions_anywhere, mentions_in
 from torchmemlint.analysis.flow.questions import Flow, anchor
 from torchmemlint.analysis.flow.steps import Step, during, repetition
 from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
-from torchmemlint.analysis.values.data import Member, Root, leaves
+from torchmemlint.analysis.values.data import Member, leaves
 from torchmemlint.analysis.values.objects import Container
 from torchmemlint.findings import Edit, Fix, Level
 from torchmemlint.knowledge.libraries import accelerate
@@ -357,7 +357,7 @@ class KeepingRule(Rule):
         return all(each and self._is_made_as_tensor(each) for each in values)
 
     def _is_backpropagated_here(self, term: cst.BaseExpression, value: Value) -> bool:
-        sites = (each.site for each in value.users if isinstance(each, Root))
+        sites = (each.site for each in self.flow.trace.backwards if each.root is value)
         sure = (each for each in sites if each.frame is self.flow.frame and not self._is_optional(each))
         parts = self.syntax.walk(*filter(None, map(self.tree_at, sure)))
         return render(term) in map(render, parts)

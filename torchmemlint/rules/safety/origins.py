@@ -10,13 +10,14 @@ from enum import Enum, auto
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
-from torchmemlint.project.work import walk
+from torchmemlint.project.work import spend, walk
 from torchmemlint.rules.safety import lists
 from torchmemlint.rules.safety.lists import Harmless
 from torchmemlint.rules.safety.sight import Sight
 
 # Proofs in the fixtures take a few hundred at most. One that takes far more is given up.
 _MOST_STEPS = 20_000
+_WORK_OF_A_STEP = 5
 # Data is seldom nested deeper than a list of tuples of dicts. A container that holds itself has no end.
 DEEPEST = 6
 
@@ -80,6 +81,7 @@ class Origins(ABC):
         """Whether every use of the value at `path` in what `node` gives is on the list."""
 
     def take_step(self) -> bool:
+        spend(_WORK_OF_A_STEP)
         self._steps += 1
         return self._steps <= _MOST_STEPS
 

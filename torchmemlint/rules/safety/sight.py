@@ -163,8 +163,10 @@ class Sight:
             return owner and f"{owner}.{node.attr}"
         if not isinstance(node, ast.Name):
             return ""
-        meanings = set(map(self._meaning, self._variables[node].bindings)) or {node.id}
-        return meanings.pop() if len(meanings) == 1 else ""
+        # A variable may be assigned thousands of times, so the first binding that is no import ends this.
+        meanings = map(self._meaning, self._variables[node].bindings)
+        first = next(meanings, node.id)
+        return first if first and all(each == first for each in meanings) else ""
 
     def _meaning(self, binding: ast.AST) -> str:
         match binding, self.parents[binding]:

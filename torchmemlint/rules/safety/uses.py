@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from functools import cached_property
 from string import Formatter
 
 from torchmemlint.rules.safety import lists
@@ -21,6 +22,7 @@ from torchmemlint.rules.safety.origins import (
     key_of,
     method_of,
 )
+from torchmemlint.rules.safety.sight import Variable
 
 _NUMBER_FORMAT = re.compile(r"[-+ <>\d,.]*[efg%]")
 _ONLY_NUMBER_FIELDS = re.compile(r"(?:[^%]|%%|%[-+ \d.]*[defg])*")
@@ -231,6 +233,17 @@ class Uses(Kinds):
         """A tensor is changed in place, so its other names get the change too."""
         if isinstance(target, ast.Subscript) and self.is_tensor(target.value):
             target = target.value
+        # All the mentions of a variable have the same origins, so one stands for them.
+        variable = self.sight.variable(target)
+        first = self._totals.setdefault(variable, target) if variable else target
+        return self._has_harmless_origins(first, uses)
+
+    @cached_property
+    def _totals(self) -> dict[Variable, ast.AST]:
+        return {}
+
+    @claim
+    def _has_harmless_origins(self, target: ast.AST, uses: Harmless) -> bool:
         origins = self.origins(target, (), lists.SAME_TOTALS)
         if not all(map(self._begins_total, origins)):
             return False
