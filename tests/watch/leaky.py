@@ -38,6 +38,13 @@ def total():
         total += loss  # keeps: total graphs TML101
 
 
+def one_list_among_thousands():
+    task, index = Task(), {number: [number] for number in range(5000)}
+    for _ in STEPS:
+        task.learn()
+        index[1235].append(_block())  # keeps: index[*] tensors
+
+
 def hidden_state():
     cell, head, hidden = nn.Linear(64, 64), nn.Linear(64, 64), torch.zeros(32, 64)
     for _ in STEPS:

@@ -41,7 +41,16 @@ def pace_of(holder, last):
 
 
 def replay(
-    holder=None, *, steps=STEPS, unnamed=None, work=None, facts=None, loop=None, events=(), **counters
+    holder=None,
+    *,
+    steps=STEPS,
+    wider_from=0,
+    unnamed=None,
+    work=None,
+    facts=None,
+    loop=None,
+    events=(),
+    **counters,
 ):
     """`counters` give what each has beyond the holder and the `unnamed` bytes that the census counts."""
     balances = []
@@ -51,7 +60,14 @@ def replay(
         read["heap"] = read.get("heap", 0) + counted.on_heap
         read["resident"] = read.get("resident", 0) + read["heap"]
         balances.append(
-            Balance(step, Counters(**read), counted, work(step) if work else 0, 0, step * bool(work))
+            Balance(
+                step,
+                Counters(**read),
+                counted,
+                work(step) if work else 0,
+                step >= wider_from,
+                step * bool(work),
+            )
         )
     series = []
     if holder:

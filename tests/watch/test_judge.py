@@ -107,6 +107,8 @@ def test_holders(holder, options, expected):
         ({"heap": lambda step: 40_000 * max(step - 140, 0), "steps": range(5, 186, 5)}, "not judged"),
         ({"heap": lambda step: 150_000 * math.log(step)}, "nothing"),
         ({"heap": lambda step: 4000 * step - 200_000 * (step > 100)}, "not judged"),
+        ({"heap": lambda step: 4000 * step - 200_000 * (step > 130), "wider_from": 75}, "not judged"),
+        ({"heap": lambda step: 4000 * min(step, 75), "wider_from": 75}, "nothing"),
         ({"heap": lambda step: 400_000 * (step // 45)}, "not judged"),
         ({"heap": lambda step: 50 * MB * (step > 100)}, "nothing"),
         ({"reserved": lambda step: 20 * MB * min(step, 40)}, "nothing"),

@@ -50,6 +50,18 @@ def test_rates_and_final_sizes():
     assert (buffer.capacity, buffer.final_bytes) == (1000, pytest.approx(80_000_000, rel=0.03))
 
 
+def test_a_growing_object_that_no_sample_has_is_not_native_memory():
+    def program():
+        task, users = Task(), [SimpleNamespace(seen=[]) for _ in range(3000)]
+        for _ in range(60):
+            task.learn(2)
+            users[1235].seen.append(torch.ones(25_000))
+
+    report = watched(program)
+    assert [it.holder for it in report.leaks] == ["users[*].seen"] and not report.unexplained, report
+    assert report.leaks[0].host_bytes_per_step == pytest.approx(100_000, rel=0.05)
+
+
 def test_a_script_that_another_runs_with_exec():
     script = "seen = []\nfor _ in range(20):\n    task.learn()\n    seen.append(bytes(50_000))\n"
     namespace = {"__name__": __name__, "task": Task()}

@@ -127,7 +127,14 @@ def remainders(
     """`judged` are the holders whose growth has been accounted for."""
     # If the run ended before a wider census could tell, the narrower one's figures stand.
     stretches = [it for it in _by_reach(balances)[-1 if has_leaks else 0 :] if len(it) > PARTS]
-    return list(_remainders(stretches[-1], judged, least)) if stretches else []
+    if not stretches:
+        return []
+    found = list(_remainders(stretches[-1], judged, least))
+    # A wider census that explains no more does not undo what the narrower ones saw.
+    slight = _at_one_pace([it for it in balances if it.step <= stretches[-1][-1].step], least)
+    if slight and not any(it.kind == "native" and not it.on_device for it in found):
+        found.append(Remainder("native", False, *slight, is_certain=False))
+    return found
 
 
 def _remainders(balances: list[Balance], judged: list[Series], least: float) -> Iterator[Remainder]:
@@ -170,14 +177,12 @@ def _remainders(balances: list[Balance], judged: list[Series], least: float) -> 
             yield Remainder(kind, on_device, *late, is_certain=_is_even(balances[-PARTS - 1 :], gain, least))
         elif (late := _in_jumps(balances, gain, least, _MANY_JUMPS)) and late.bytes >= doubtful:
             yield Remainder(kind, on_device, *late, is_certain=False)
-        elif gain is native and (slight := _at_one_pace(balances, least)):
-            yield Remainder(kind, on_device, *slight, is_certain=False)
 
 
 def _at_one_pace(balances: list[Balance], least: float) -> books.Steady | None:
     """Over the last censuses. One stretch may differ, as it does when the watcher drops its own records."""
-    ends = _far_apart(balances)[-PARTS - 2 :]
-    stretches = [(books.on_the_heap(a, b), b.step - a.step) for a, b in pairwise(ends)]
+    pairs = [pair for alike in _by_reach(balances) for pair in pairwise(_far_apart(alike))]
+    stretches = [(books.on_the_heap(a, b), b.step - a.step) for a, b in pairs[-PARTS - 1 :]]
     rate = statistics.median(gain / steps for gain, steps in stretches)
     gains = [gain for gain, steps in stretches if rate / _ONE_PACE <= gain / steps <= rate * _ONE_PACE]
     if rate < least or len(gains) < PARTS or sum(gains) < _DOUBTFUL_AT_ONE_PACE:

@@ -21,6 +21,9 @@ from .strays import Survivors, all_strays, classes_on_cycles, new_garbage
 from .tensors import Origins, Tensors
 from .walk import Walk
 
+# Growth that a census misses may be in a member that no sample has. So many take as long as the strays do.
+_WHOLE_BESIDE_STRAYS = 100_000
+
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
@@ -76,6 +79,9 @@ class Census:
         self._aliases: list[tuple[list[Reference], Holder]] = []
         self.tensors = Tensors(origins, self._earlier.heads)
         self._walk = walk = Walk(self.tensors, origins, (*roots.frames, *spaces))
+        sampled_from = walk.longest_whole
+        if with_strays:
+            walk.longest_whole = _WHOLE_BESIDE_STRAYS
         *near, libraries = roots.groups(followed)
         for group in near:
             self._start_from(group)
@@ -84,7 +90,7 @@ class Census:
         for found, holder in self._aliases:
             walk.offer(found, holder)
         walk.run()
-        walk.in_libraries = True
+        walk.in_libraries, walk.longest_whole = True, sampled_from
         self._start_from(libraries)
         walk.run()
         walk.in_libraries, walk.only = False, ids

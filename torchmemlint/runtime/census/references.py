@@ -29,6 +29,8 @@ _MOST_INDICES, _MOST_KEYS, _LONGEST_KEY = 8, 32, 60
 # Going through the classes of this many members takes 50 ms.
 LONGEST_SCAN = 1_000_000
 _MOST_CLASSES = 8
+# Few containers can be so many times as long as their mean, so a sample may have none of them.
+_FAR_LONGER = 8
 _DEEPEST_RECORD = 5
 _NO_RECORDS = (torch.Tensor, torch.nn.Module, type, types.FunctionType, types.MethodType, types.FrameType)
 _MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")
@@ -206,6 +208,18 @@ def by_class(found: list[Any]) -> list[list[Any]]:
     if sum(map(len, groups)) < len(found):
         groups.append([member for member, kind in zip(found, classes, strict=True) if kind not in common])
     return groups
+
+
+def by_length(group: list[Any], layouts: Layouts) -> list[list[Any]]:
+    """Of containers of one class, the few that are far longer than the others come after those."""
+    container = layouts.of(group[0]).container
+    if not container or countOf(map(id, map(type, group)), id(type(group[0]))) < len(group):
+        return [group]
+    lengths = list(map(container.__len__, group))
+    usual = sum(lengths) * _FAR_LONGER // len(group)
+    if max(lengths) <= usual:
+        return [group]
+    return [list(compress(group, map(test, lengths))) for test in (usual.__ge__, usual.__lt__)]
 
 
 def empty_slots(item: Any, layout: Layout) -> int:

@@ -24,6 +24,7 @@ from .references import (
     all_members,
     array_field,
     by_class,
+    by_length,
     capacity,
     empty_slots,
     fields,
@@ -58,6 +59,7 @@ class Walk:
         self.in_libraries = False
         # If given, the ids of the only containers and instances that it enters.
         self.only: set[int] | None = None
+        self.longest_whole = _WHOLE
         self._tensors = tensors
         self._origins = origins
         self.owners: dict[int, Holder] = {}
@@ -214,10 +216,10 @@ class Walk:
             holder.capacity = filled * weight, count * weight
         if not flat:
             holder.items += filled * weight
-        if count <= max(_WHOLE / spread, _WHOLE_IF_NESTED):
+        if count <= max(self.longest_whole / spread, _WHOLE_IF_NESTED):
             strata = [(members(item, layout, 1, holder.collapsed and layout.container is not dict), 1.0)]
         else:
-            strata = list(_samples(item, layout, count, spread))
+            strata = list(_samples(item, self.layouts, count, spread))
         for found, each in strata:
             self._offer_members(found, holder, weight * each, spread, flat)
         if holder.parent and (owner := self._classes.get(holder.parent)):
@@ -237,10 +239,13 @@ class Walk:
             self.offer(found, holder, weight, spread * len(found) if found[0][0] == ANY else spread, flat)
 
 
-def _samples(item: Any, layout: Layout, count: int, spread: float) -> Iterator[tuple[list[Reference], float]]:
-    """Each with the members that one stands for. A rare class is sampled apart, or it would be missed."""
-    wanted = max(_SAMPLES / spread, _FEWEST_SAMPLES)
+def _samples(
+    item: Any, layouts: Layouts, count: int, spread: float
+) -> Iterator[tuple[list[Reference], float]]:
+    """Each with the members that one stands for. A rare class or length is sampled apart, or it is missed."""
+    layout, wanted = layouts.of(item), max(_SAMPLES / spread, _FEWEST_SAMPLES)
     groups = by_class(all_members(item, layout)) if count <= LONGEST_SCAN / spread else []
+    groups = [part for group in groups for part in by_length(group, layouts)]
     if len(groups) <= 1:
         stride = _prime_from(int(count // wanted))
         yield members(item, layout, stride, collapse=True), count / -(-count // stride)

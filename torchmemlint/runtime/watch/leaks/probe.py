@@ -17,6 +17,9 @@ from ...census.graphs import serial
 from ...census.references import (
     LONGEST_SCAN,
     Layouts,
+    all_members,
+    by_class,
+    by_length,
     capacity,
     empty_slots,
     fields,
@@ -39,6 +42,8 @@ _MOST_RELEASES = 64
 # A container that keeps less than this share of its members has been emptied.
 _EMPTIED = 0.75
 _MOST_COUNTED = 20_000
+# More members would use up a search's time before it has seen a step.
+_MOST_SCANNED = 100_000
 _NOT_DATA = (type, ModuleType, FunctionType, FrameType, torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 
 
@@ -71,7 +76,9 @@ class Probe:
             if afresh and found and not issubclass(type(found[0]), torch.Tensor):
                 with contextlib.suppress(TypeError):
                     self._anchors, self._anchor_depth = list(map(weakref.ref, found)), depth
-            found, depth = follow(found, label, layouts, _MOST_ON_A_PATH), depth + 1
+            longest = _longest_members(found[0], layouts) if label == ANY and len(found) == 1 else []
+            found = longest + follow(found, label, layouts, _MOST_ON_A_PATH)
+            found, depth = list({id(item): item for item in found}.values()), depth + 1
         return found
 
     def extent(self, layouts: Layouts, afresh: bool = True) -> float | None:
@@ -140,6 +147,15 @@ def below(items: list[Any], layouts: Layouts) -> Iterator[Any]:
             yield item
             near = _near(item, layouts)
             pending += [other for other in near if not layouts.of(other).plain or _is_large(other, layouts)]
+
+
+def _longest_members(item: Any, layouts: Layouts) -> list[Any]:
+    """Those that a sample would miss."""
+    layout = layouts.of(item)
+    if not _MOST_ON_A_PATH < length(item, layout) <= _MOST_SCANNED:
+        return []
+    parts = (part for group in by_class(all_members(item, layout)) for part in by_length(group, layouts)[1:])
+    return [member for part in parts for member in part[:_MOST_ON_A_PATH]]
 
 
 def _near(item: Any, layouts: Layouts) -> list[Any]:
