@@ -147,3 +147,12 @@ def test_a_warm_up_in_a_callers_caller_leaves_a_doubt(tmp_path):
     variant = Variant(text, Places(text).site_on(0, str(tmp_path / "store.py"), 3))
     found = unless_early(Judgement("none", ""), variant, Record([(40, 1, Cost())]))
     assert (found.verdict, "`step > 100` at" in found.reason) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(("items", "verdict"), [("[plain, sparse]", "inconclusive"), ("load()", "none")])
+def test_a_schedule_in_another_file_leaves_a_doubt(tmp_path, items, verdict):
+    text = "kept = []\ndef train(term):\n    for x in loader:\n        kept.append(term(x))\n"
+    main = f"from engine import train\nstages = {items}\nfor stage in stages:\n    train(stage)\n"
+    write(tmp_path, {"engine.py": text, "main.py": main})
+    variant = Variant(text, Places(text).site_on(0, str(tmp_path / "engine.py"), 4))
+    assert unless_early(Judgement("none", ""), variant, Record([(40, 1, Cost())])).verdict == verdict

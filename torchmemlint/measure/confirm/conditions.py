@@ -46,7 +46,7 @@ class Conditions:
         for node in parents:
             self._index(node)
 
-    def feeding(self, statement: ast.stmt) -> tuple[Condition, ...]:
+    def feeding(self, statement: ast.stmt, step: ast.AST) -> tuple[Condition, ...]:
         if stores_numbers(statement):
             return ()
         seen = self._bearing_on(statement)
@@ -64,6 +64,11 @@ class Conditions:
                 Condition(extent(it), ast.unparse(it), is_hidden=True)
                 for it in sorted(calls - parts, key=extent)
             ),
+            *(
+                Condition(extent(it.target), ast.unparse(it.iter), is_a_schedule=True)
+                for it in self._schedules(statement, seen)
+                if it is not step and step not in self._ancestors(it)
+            ),
         )
 
     def anywhere(self, statement: ast.stmt) -> Iterator[tuple[ast.AST, ast.AST]]:
@@ -71,6 +76,10 @@ class Conditions:
         for seen in (self._behind([statement], set(self._guards(statement))), self._bearing_on(statement)):
             for part in sorted(self._turning_parts(seen), key=extent):
                 yield self._file_of(part), part
+        # With no probe to count its items, a schedule is told from data only if it is written out.
+        for loop in self._schedules(statement, seen):
+            if self._file_of(loop) is not self._file_of(statement) and self._is_written_out(loop.iter):
+                yield self._file_of(loop), loop.iter
 
     def calls_leading_to(self, statement: ast.stmt) -> Iterator[tuple[ast.AST, ast.AST]]:
         """Each with its file's module."""
@@ -79,6 +88,26 @@ class Conditions:
             if isinstance(function := self._scope(node), FUNCTIONS):
                 found += [call for call in self._calls[function.name] if call not in found]
         return ((self._file_of(call), call) for call in found[1:])
+
+    def _schedules(self, statement: ast.stmt, seen: set[ast.AST]) -> list[ast.For]:
+        """The loops round the statement whose items bear on it. A mere count does if it picks an item."""
+        leading = (statement, *(call for _, call in self.calls_leading_to(statement)))
+        loops = {it for node in leading for it in self._ancestors(node) if isinstance(it, ast.For)}
+        indices = (it.slice for node in seen for it in _evaluated(node) if isinstance(it, ast.Subscript))
+        picking = {key for index in indices for part in ast.walk(index) for key in self._keys(part)}
+        found = (
+            loop
+            for loop in loops
+            if loop in seen
+            if not self._counts_steps(loop.target) or picking.intersection(self._keys(loop.target))
+        )
+        return sorted(found, key=extent)
+
+    def _is_written_out(self, items: ast.expr) -> bool:
+        names = (part for part in ast.walk(items) if isinstance(part, (ast.Name, ast.Attribute)))
+        stores = (store for name in names for key in self._keys(name) for store in self._stores[key])
+        values = (items, *(getattr(self._parents[store], "value", None) for store in stores))
+        return any(getattr(value, "elts", None) or getattr(value, "keys", None) for value in values)
 
     def _file_of(self, node: ast.AST) -> ast.AST:
         return next(it for it in self._ancestors(node) if isinstance(it, ast.Module))

@@ -59,6 +59,10 @@ def _awaited(site: Site, record: Record, last_step: int) -> str | None:
     for number, condition in sorted(enumerate(site.conditions), key=lambda it: it[0] not in evaluated):
         if condition.is_hidden:
             return f"`{condition.text}` may give something else later; {_TO_THE_END}"
+        if condition.is_a_schedule and number in evaluated:
+            step = record.outcomes.get((number, True))
+            if step is None or (step and step > last_step - FEWEST_READINGS):
+                return f"a later item of `{condition.text}` may give it something else; raise --steps"
         for outcome in condition.awaited:
             step = record.outcomes.get((number, outcome))
             if step is None or (step and step > last_step - FEWEST_READINGS):

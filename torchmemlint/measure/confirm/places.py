@@ -88,7 +88,7 @@ class Places:
             _place(inner),
             None,
             holders,
-            self._conditions.feeding(statement) if step else (),
+            self._conditions.feeding(statement, step) if step else (),
         )
 
     def site_of(
@@ -129,7 +129,9 @@ class Places:
             _place(inside),
             extent(calls[-1]) if calls else None,
             holders,
-            self._conditions.feeding(statement) if repeating not in (None, statement) else (),
+            self._conditions.feeding(statement, repeating)
+            if repeating and repeating is not statement
+            else (),
         )
 
     def _modules(self) -> set[str]:

@@ -46,6 +46,7 @@ def instrument(tree: ast.Module, sites: Sequence[Site]) -> ast.Module:
     statements = {position(node): node for node in nodes if isinstance(node, ast.stmt)}
     expressions = {position(node): node for node in nodes if isinstance(node, ast.expr)}
     by_extent = {extent(node): node for node in ast.walk(tree) if isinstance(node, ast.expr)}
+    loops = {extent(node.target): node for node in nodes if isinstance(node, ast.For)}
     inserter = _Inserter()
     for site in sites:
         if statement := statements.get(site.statement):
@@ -53,7 +54,9 @@ def instrument(tree: ast.Module, sites: Sequence[Site]) -> ast.Module:
             step = (statements.get(site.step) or expressions.get(site.step)) if site.step else None
             inserter.plan(site, statement, inner, inner if site.step == site.inner else step)
         for condition in site.conditions:
-            if not condition.is_hidden and (node := by_extent.get(condition.extent)):
+            if condition.is_a_schedule and (loop := loops.get(condition.extent)):
+                inserter.follow_stages(site, loop)
+            elif not condition.is_hidden and (node := by_extent.get(condition.extent)):
                 inserter.follow(site, node)
     inserter.visit(tree)
     return tree
@@ -130,6 +133,9 @@ class _Inserter(ast.NodeTransformer):
     def follow(self, site: Site, condition: ast.expr) -> None:
         self._changes.setdefault(condition, []).append((2, self._condition, site))
 
+    def follow_stages(self, site: Site, loop: ast.For) -> None:
+        self._changes.setdefault(loop, []).append((2, self._stages, site))
+
     def visit(self, node: ast.AST) -> ast.AST:
         self.generic_visit(node)
         result = node
@@ -173,6 +179,12 @@ class _Inserter(ast.NodeTransformer):
     def _condition(self, site: Site, node: ast.expr, result: ast.expr) -> ast.AST:
         number = [condition.extent for condition in site.conditions].index(extent(node))
         return _probe(site, "condition", ast.Constant(number), result)
+
+    def _stages(self, site: Site, node: ast.For, result: ast.AST) -> ast.AST:
+        number = [condition.extent for condition in site.conditions].index(extent(node.target))
+        node.iter = _probe(site, "stages", ast.Constant(number), node.iter)
+        node.body.insert(0, ast.Expr(_probe(site, "next_stage", ast.Constant(number))))
+        return result
 
     def _timed(self, site: Site, node: ast.Call, result: ast.expr) -> ast.AST:
         return _probe(site, "watch", _then(_probe(site, "begin"), result))

@@ -52,6 +52,8 @@ class Condition(NamedTuple):
     is_hidden: bool = False
     # Whether a backward pass through what the statement keeps runs only one of its ways.
     guards_a_use: bool = False
+    # Whether it is the target of a loop round the steps. It is false once begun, and true at the last item.
+    is_a_schedule: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import sys
 import time
 import types
@@ -23,10 +24,12 @@ from ..watch.failures import is_out_of_memory
 from .gauges import GAUGES
 from .gauges.base import Unmeasurable
 from .instances import Instances
-from .plan import Cost
+from .plan import FEWEST_READINGS, Cost
 
 _Value = TypeVar("_Value")
 _Holder = Callable[[], object]
+# More items than this are data, of which a few stand for all.
+_MOST_STAGES = 16
 _SECOND_USE = ("backward through the graph a second time", "modified by an inplace operation")
 
 
@@ -79,6 +82,7 @@ class Probe:
         self._entered_in_step = -1
         self._collected: list[object] = []
         self._outcomes: set[tuple[int, bool]] = set()
+        self._stages_left: dict[int, int] = {}
         self._callers: set[tuple[str, int]] = set()
         self._spent = 0.0
         self._broken = False
@@ -151,6 +155,19 @@ class Probe:
         if not is_compiling():
             self.saw(number, _outcomes_in(value))
         return value
+
+    def stages(self, number: int, items: _Value) -> _Value:
+        """A loop round the steps begins. If it does so again, it has been through its items."""
+        if not is_compiling():
+            self.saw(number, [number in self._stages_left])
+            count = operator.length_hint(items) if type(items).__module__ == "builtins" else 0
+            self._stages_left[number] = count if 0 < count <= _MOST_STAGES else FEWEST_READINGS
+        return items
+
+    def next_stage(self, number: int) -> None:
+        if not is_compiling():
+            self._stages_left[number] -= 1
+            self.saw(number, [self._stages_left[number] <= 0])
 
     def saw(self, condition: int, outcomes: Iterable[bool]) -> None:
         for outcome in outcomes:

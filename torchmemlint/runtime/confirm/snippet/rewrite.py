@@ -63,7 +63,7 @@ def _is_probe(node: ast.AST) -> bool:
 class _WithoutConditionProbes(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        return node.args[1] if _is_probe(node) and last_name(node.func) == "condition" else node
+        return node.args[1] if _is_probe(node) and last_name(node.func) in ("condition", "stages") else node
 
 
 def _label(node: ast.AST) -> str:
