@@ -16,6 +16,13 @@ def steady(step):
     return 2 * MB * step
 
 
+def queues(count, entries, maxlen=64):
+    size = blocks(entries).size
+    return Reading(
+        size, 1, count, filled_below=entries, limit_below=count * maxlen, bytes_below_limits=size.total
+    )
+
+
 INFERENCE = {"step_kind": "call", "has_backward": False}
 ONE_PASS = {"step_kind": "batch", "has_backward": False, "passes": 1, "at_end_of_pass": True}
 HOLDERS = {
@@ -34,6 +41,16 @@ HOLDERS = {
     "a limit that fits": (lambda step: blocks(step, filled=step, limit=1000), {}, "capacity"),
     "a limit that cannot": (lambda step: blocks(step, filled=step, limit=10**6), {}, "leak tensors"),
     "a limit that moves": (lambda step: blocks(step, filled=step, limit=step + 1), {}, "leak tensors"),
+    "a queue for each class": (lambda step: queues(min(step, 10), step), {}, "capacity"),
+    "such queues, full": (lambda step: queues(min(step, 10), min(step, 80), 8), {}, "capacity"),
+    "such queues, too long": (lambda step: queues(min(step, 10), step, 10**6), {}, "leak tensors"),
+    "ever more queues": (lambda step: queues(step // 4 + 1, step), {}, "leak tensors"),
+    "ever fewer new queues": (lambda step: queues(round(50 * (1 - 0.98**step)), step), {}, "not judged"),
+    "a list beside such queues": (
+        lambda step: queues(min(step, 10), step)._replace(size=blocks(1.05 * step).size),
+        {},
+        "leak tensors",
+    ),
     "one pass": (blocks, {"loop": ONE_PASS}, "pass, not judged"),
     "graphs in one pass": (graphs, {"loop": ONE_PASS}, "leak graphs"),
     "a pass that has not ended": (blocks, {"loop": ONE_PASS | {"passes": 0}}, "leak tensors"),

@@ -4,6 +4,7 @@ import gc
 import runpy
 import time
 import tracemalloc
+from collections import defaultdict, deque
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
 
@@ -60,6 +61,21 @@ def test_a_growing_object_that_no_sample_has_is_not_native_memory():
     report = watched(program)
     assert [it.holder for it in report.leaks] == ["users[*].seen"] and not report.unexplained, report
     assert report.leaks[0].host_bytes_per_step == pytest.approx(100_000, rel=0.05)
+
+
+@pytest.mark.parametrize("maxlen", [64, None])
+def test_a_queue_for_each_class(maxlen):
+    def program():
+        task, bank = Task(), defaultdict(lambda: deque(maxlen=maxlen))
+        for step in range(100):
+            task.learn(2)
+            bank[step // 3 % 8].append(torch.ones(10_000))
+
+    report = watched(program)
+    [found] = report.bounded if maxlen else report.leaks
+    assert report.judged and bool(report.leaks) == (not maxlen), report
+    assert found.host_bytes_per_step == pytest.approx(40_000, rel=0.05)
+    assert found.final_bytes == (maxlen and pytest.approx(8 * 64 * 40_000, rel=0.05))
 
 
 def test_a_script_that_another_runs_with_exec():

@@ -56,6 +56,12 @@ class Climb(NamedTuple):
         return self.last.items - self.first.items
 
     @property
+    def gain_of_members(self) -> float:
+        """The bytes that came with no new member."""
+        pairs = pairwise(reading for _, reading in self.points)
+        return sum(b.size.total - a.size.total for a, b in pairs if a.items == b.items)
+
+    @property
     def rises(self) -> int:
         """How often it passed its highest so far."""
         least = self.gain.total / max(self.span, 1) * _LEAST_SHARE

@@ -27,6 +27,10 @@ _OVERDUE = 1.25
 # A holder follows the batch if, over the later steps, it gains at most this many times the batch's share.
 _IN_STEP_WITH_THE_BATCH = 1.5
 _FEWEST_NODES = 3
+# A size or a rate is scaled from one part of a holder only if that has this share of the bytes.
+_NEARLY_ALL = 0.9
+# Where new queues keep coming, their mean fill varies by less than this factor.
+_FULLER = 1.2
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,9 @@ class Growth:
         climb, pace = self.climb, self.series.pace
         is_rare = pace.rises >= 2 and pace.gap > 2 and not pace.releases
         if not is_rare or not pace.length or climb.items_gained <= 0:
+            return climb.rate
+        # What its members gain themselves does not come at the pace of new ones.
+        if climb.gain_of_members > climb.gain.total * (1 - _NEARLY_ALL):
             return climb.rate
         # Censuses fall anywhere between its rare jumps, but its length was seen at each of them.
         step, length = pace.first_rise
@@ -165,7 +172,8 @@ def judge(series: Series, setting: Setting) -> Growth | None:
     ):
         return Growth(series, Climb(series.points).floor())
     if not released:
-        return _unreleased(Growth(series, current), setting)
+        growth = Growth(series, current)
+        return _by_the_limits_below(growth, setting) or _unreleased(growth, setting)
     is_new = len(released) < _SEVERAL
     if _outgrows(current, released, series.pace, _OUTGROWN if is_new else _OUTGROWN_AFTER_SEVERAL):
         return _unreleased(Growth(series, current), setting)
@@ -218,6 +226,30 @@ def _unreleased(growth: Growth, setting: Setting) -> Growth | None:
     if not growth.has_risen or awaits_tracing or is_small:
         return replace(growth, verdict="doubt")
     return growth
+
+
+def _by_the_limits_below(growth: Growth, setting: Setting) -> Growth | None:
+    """A dict of bounded queues is one such queue, once it gains no more of them."""
+    late = growth.climb.after(0.5)
+    first, last = late.first, late.last
+    if last.limit or not first.limit_below or last.bytes_below_limits < last.size.total * _NEARLY_ALL:
+        return None
+    beside_them = late.gain.total - (last.bytes_below_limits - first.bytes_below_limits)
+    if abs(beside_them) >= max(setting.least, 1) * late.span:
+        return None
+    if first.limit_below == last.limit_below:
+        points = [
+            (step, it._replace(items=it.filled_below, filled=it.filled_below, limit=it.limit_below))
+            for step, it in growth.climb.points
+            if it.limit_below == last.limit_below
+        ]
+        return _unreleased(Growth(replace(growth.series, pace=Pace()), Climb(points)), setting)
+    # While they fill faster than new ones come, its growth says little of where it will end.
+    is_filling = last.filled_below / last.limit_below > _FULLER * first.filled_below / first.limit_below
+    found = _unreleased(growth, setting)
+    if found and found.verdict == "leak" and is_filling and not found.is_wasted:
+        return replace(found, verdict="doubt")
+    return found
 
 
 def _bound(growth: Growth, setting: Setting) -> str | None:

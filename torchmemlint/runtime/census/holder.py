@@ -27,6 +27,8 @@ class Holder:
     # What follows has a default, since few holders need their own.
     # The entries that a bounded container has, and may have.
     capacity: tuple[float, float] | None = None
+    # The same of the bounded containers below it, and their bytes.
+    capped: tuple[float, ...] = ()
     # Of a large container's members, how many have each attribute.
     attributes: dict[str, float] | None = None
     # Whether it heads a linked list, whose links have no paths of their own.
@@ -125,6 +127,8 @@ class Holder:
     def add_to_parent(self) -> None:
         if parent := self.parent:
             parent.whole = list(map(add, parent.whole, self.whole))
+            if capped := (*self.capacity, Size(*self.whole).total) if self.capacity else self.capped:
+                parent.capped = tuple(map(add, parent.capped or (0, 0, 0), capped))
             if self.cut:
                 parent.cut = True
             if self.device:

@@ -162,7 +162,8 @@ def _reading(holder: Holder) -> Reading:
     shared = sum(holder.shares.values()) if holder.shares else 0
     filled, limit = holder.capacity or (0, 0)
     counts = holder.count, holder.items, shared
-    return Reading(Size(*holder.whole), *counts, False, holder.cut, filled, limit, holder.unset_attributes)
+    bounds = filled, limit, holder.unset_attributes, *holder.capped
+    return Reading(Size(*holder.whole), *counts, False, holder.cut, *bounds)
 
 
 def _update(track: Track, step: int, reading: Reading, holder: Holder) -> None:

@@ -105,9 +105,16 @@ class Probe:
             return count - empty_slots(item, layout)
         return count if layout.container else count + len(fields(item, layout))
 
+    def bounded(self, layouts: Layouts) -> list[Any]:
+        """The containers that have its limit, which may be its members."""
+        found = self.objects(layouts)
+        if self.track.last.limit:
+            return found
+        return [item for item in below(found, layouts) if capacity(item, layouts.of(item))]
+
     def has_linked_members(self, layouts: Layouts) -> bool:
         """Whether each of the newest leads to the one before, so that dropping the oldest frees nothing."""
-        newest = newest_members(self.objects(layouts)[:1], layouts, _MEMBERS_OF_A_CHAIN)
+        newest = newest_members(self.bounded(layouts)[:1], layouts, _MEMBERS_OF_A_CHAIN)
         if len(set(map(id, newest))) < _MEMBERS_OF_A_CHAIN:
             return False
         return all(id(older) in map(id, _near(newer, layouts)) for newer, older in pairwise(newest))

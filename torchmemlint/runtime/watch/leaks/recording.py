@@ -248,7 +248,7 @@ class Recording:
             path = own.track.path
             probe = self.probes[path] = earlier.get(path) or Probe(own.track)
             probe.by_length = own.gains_items and not own.track.is_stray and not own.has_growing_members
-            if own.track.last.limit and not own.track.is_linked:
+            if (own.track.last.limit or own.track.last.limit_below) and not own.track.is_linked:
                 own.track.is_linked = probe.has_linked_members(Layouts())
 
     def _must_survey(self) -> bool:

@@ -110,7 +110,7 @@ class Search:
                 for position in self.origins.of_cycles(probe.kind) if probe.kind else ():
                     own.track.note_kept(position)
                 found = probe.objects(layouts)
-                for link in newest_members(found, layouts) if own.track.is_linked else ():
+                for link in newest_members(probe.bounded(layouts), layouts) if own.track.is_linked else ():
                     own.track.linked_at = self.origins.of_a_link(link)
                 gained += below(
                     newest_members(found, layouts, _STEPS + 1) if probe.by_length else found, layouts

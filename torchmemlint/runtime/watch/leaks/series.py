@@ -58,6 +58,10 @@ class Reading(NamedTuple):
     limit: float = 0
     # The attributes that only some of the objects have so far.
     unset: float = 0
+    # Of the bounded containers below it: the entries that they have and may have, and their bytes.
+    filled_below: float = 0
+    limit_below: float = 0
+    bytes_below_limits: float = 0
 
 
 Point = tuple[int, Reading]
