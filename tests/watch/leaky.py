@@ -45,6 +45,14 @@ def one_list_among_thousands():
         index[1235].append(_block())  # keeps: index[*] tensors
 
 
+def rare_tensors_among_numbers():
+    task, events = Task(), []
+    for step in range(100):
+        events.append({"step": step, "loss": task.learn(2)[1].item()})
+        if step % 12 == 11:
+            events.append({"step": step, "probe": torch.ones(100_000)})  # keeps: events tensors
+
+
 def hidden_state():
     cell, head, hidden = nn.Linear(64, 64), nn.Linear(64, 64), torch.zeros(32, 64)
     for _ in STEPS:

@@ -17,6 +17,8 @@ _RISES_OF_A_CLIMB, _RISES_OF_A_CAUSE = 2, 3
 _SAMPLING_ERROR = 1.02
 # A holder that only sums up small parts must have more than this share of its growth to itself.
 _OWN_SHARE = 0.1
+# Gains below this share of the mean are not what makes a holder grow.
+_LIGHT = 0.1
 _LINKS_OF_A_LIST = 3
 _MODULE = "torch.nn.modules.module.Module"
 
@@ -53,6 +55,23 @@ class Growing:
         return all(a.items == b.items and b.size.total > a.size.total * _SAMPLING_ERROR for a, b in last)
 
     @property
+    def light_stretches(self) -> list[float]:
+        """The bytes of each new member, between censuses that saw members come and hardly any growth."""
+        slow, found = self.rate.total * _LIGHT, []
+        for (before, a), (step, b) in pairwise(self.last_climb):
+            gain = b.size.total - a.size.total
+            if b.items > a.items and gain < slow * (step - before):
+                found.append(gain / (b.items - a.items))
+        return found
+
+    @property
+    def lacks_its_line(self) -> bool:
+        """Whether only light members were seen to come, as numbers do between rare tensors."""
+        first, last = self.last_climb[0][1], self.last_climb[-1][1]
+        usual = (last.size.total - first.size.total) / max(last.items - first.items, 1)
+        return 0 < self.track.heaviest <= min(2 * max(self.light_stretches, default=0), usual * _LIGHT)
+
+    @property
     def gap(self) -> int:
         """The steps from one gain to the next."""
         (start, first), (end, last) = self.last_climb[0], self.last_climb[-1]
@@ -62,6 +81,8 @@ class Growing:
         rises = [b[0] for a, b in pairwise(self.last_climb) if b[1].size.total > a[1].size.total]
         pauses = len(rises) < len(self.last_climb) - 1
         gap = (end - start) / max(len(rises) if pauses else gains, 1)
+        if self.lacks_its_line:
+            gap = (end - start) / max(len(rises) - len(self.light_stretches), 1)
         return max(round(gap), self.track.pace.longest_gap, 1)
 
     @property

@@ -161,7 +161,8 @@ class LeakFinder:
     def _when_to_trace(self, own: Growing) -> int | None:
         """The step, or None if its line is known or is not worth more time."""
         track, pace = own.track, own.track.pace
-        is_known = track.kept_at and (track.kept_in_library or not track.may_be_a_librarys)
+        has_a_line = track.kept_at and not own.lacks_its_line
+        is_known = has_a_line and (track.kept_in_library or not track.may_be_a_librarys)
         # Each search for what has no path takes seconds.
         most = _SEARCHES_NEEDED if track.is_stray else _MOST_SEARCHES
         if is_known or track.searches >= most or not own.is_worth_tracing(self._options.least_growth):
@@ -172,6 +173,8 @@ class LeakFinder:
             return None
         takes_long = (own.gap > 2 or pace.releases) and not track.is_much_garbage
         is_needed = track.searches < (1 if takes_long else _SEARCHES_NEEDED)
+        # The earlier searches may have come before it gained anything large.
+        is_needed |= own.lacks_its_line and track.searches < 2 * _SEARCHES_NEEDED
         is_steady = own.last_climb[-1] == own.points[-1] and len(own.last_climb) > track.searches + 2
         return 0 if is_needed or (is_steady and self._budget.allows(SECONDS_TO_TRACE / 2)) else None
 

@@ -46,6 +46,8 @@ class Track:
     consumer: str | None = None
     held_by: str | None = None
     kept_at: Counter[Place] = field(default_factory=Counter)
+    # Roughly, the most bytes that a line was seen to add.
+    heaviest: int = 0
     # None stands for the user's own line.
     kept_in_library: Counter[Place | None] = field(default_factory=Counter)
     # Each line that was seen to add to it, with the length at which the code there stops that.

@@ -114,6 +114,7 @@ class KeepingLines(Listener):
             return
         weight = 1 + int(probe.newest_bytes(self._layouts))
         self.sightings[probe] += 1
+        track.heaviest = max(track.heaviest, weight)
         if thread.users:
             track.kept_at[thread.users.place] += weight
         if self.follows_libraries:

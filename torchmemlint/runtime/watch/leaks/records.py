@@ -19,7 +19,7 @@ _ALSO = 0.1
 def series_of(own: Growing, source: Source, device_name: Callable[[str], str]) -> Series:
     track = own.track
     path = source.shown(track.path, {name for names in track.classes for name in names})
-    kept = track.kept_at.most_common()
+    kept = [] if own.lacks_its_line else track.kept_at.most_common()
     places = [place for place, weight in kept if weight >= kept[0][1] * _ALSO]
     if track.linked_at:
         places = [track.linked_at]

@@ -66,7 +66,7 @@ class Search:
             # So that the library's frames that are already running are followed too.
             self._tracer.leave()
         # One that grows only now and then is waited for.
-        unseen = [own for own, probe in self._wanted if not lines.sightings[probe]]
+        unseen = [own for own, probe in self._wanted if not lines.sightings[probe] or own.lacks_its_line]
         waited = self._steps - self._libraries_since
         return self._steps >= _STEPS and all(waited > 2 * own.gap for own in (*unseen, *unsure))
 
