@@ -47,9 +47,7 @@ def test_ten_times_the_code_is_about_ten_times_the_work(name):
     assert "TML101" in {finding.code for finding in outcome.findings}
 
 
-@pytest.mark.parametrize(
-    ("shape", "size"), [("function_length", 30), ("call_chain", 300), ("leaking_additions", 100)]
-)
+@pytest.mark.parametrize(("shape", "size"), [("function_length", 30), ("call_chain", 300)])
 def test_ordinary_code_costs_in_step_with_its_size(shape, size):
     (_, small), (outcome, large) = (checked(PROGRAMS[shape](each)["train.py"]) for each in (size, 10 * size))
     assert large < 15 * small
@@ -84,6 +82,22 @@ def test_the_count_keeps_up_with_the_lines_that_python_runs(name, monkeypatch):
     finally:
         threading.settrace(None)
     assert work < lines[0] < 50 * work
+
+
+@pytest.mark.parametrize(
+    "text",
+    [PROGRAMS["leaking_additions"](40)["train.py"], tangle("many_handlers", 500)],
+    ids=["proofs", "handlers"],
+)
+def test_the_count_keeps_up_with_the_calls_that_rules_make(text):
+    calls = []
+    checked(tangle("doubling_text", 1))
+    threading.setprofile(lambda frame, event, argument: event == "call" and calls.append(None))
+    try:
+        _, work = checked(text)
+    finally:
+        threading.setprofile(None)
+    assert len(calls) < 10 * work
 
 
 def test_the_clock_ends_a_step_that_nothing_counts(monkeypatch):

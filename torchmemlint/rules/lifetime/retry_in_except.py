@@ -38,6 +38,7 @@ def encode(model, batch):
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
 import libcst as cst
@@ -48,7 +49,7 @@ from torchmemlint.analysis.values.base import Site
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.knowledge.conventions import OUT_OF_MEMORY_TEST
 from torchmemlint.knowledge.torch_operations import OUT_OF_MEMORY_ERROR, OUT_OF_MEMORY_MESSAGE
-from torchmemlint.project.modules import Scope
+from torchmemlint.project.modules import Module, Scope
 from torchmemlint.project.uses import uses_of
 from torchmemlint.rules.edits import render
 from torchmemlint.rules.patterns import arguments, dotted, is_literal, last_name, receiver, targets
@@ -69,20 +70,12 @@ class RetryInExcept(Rule):
 
     @classmethod
     def wants(cls, scope: Scope, options: AnalysisOptions) -> bool:
-        """A handler names the error, or may ask a function about it."""
-        for handler in scope.uses.handlers:
-            tests = [each.test for each in handler.body if hasattr(each, "test")]
-            for test in filter(None, [handler.type, *tests]):
-                text, uses = scope.module.source(test), uses_of([test])
-                asks = handler.name in uses.names and uses.called & scope.module.top.locals
-                is_named = any(map(OUT_OF_MEMORY_TEST.means, uses.names | uses.attributes))
-                if asks or is_named or _names_the_error(text):
-                    return True
-        return False
+        return any(_may_be_for_memory(each, scope.module) for each in scope.uses.handlers)
 
     @classmethod
     def notices(cls, flow: Flow, site: Site, event: Operation) -> bool:
-        return site is event.site and cls.wants(site.frame.scope, flow.options)
+        handler, module = site.node, site.frame.scope.module
+        return isinstance(handler, ast.ExceptHandler) and _may_be_for_memory(handler, module)
 
     def visit_Try(self, node: cst.Try) -> None:
         attempt = [each for each in self.syntax.children(node) if not isinstance(each, cst.ExceptHandler)]
@@ -170,6 +163,18 @@ class RetryInExcept(Rule):
             if is_a_move or isinstance(node, cst.Assign):
                 moves.append(node)
         return any("cpu" in (last_name(each), self.flow.constant(each)) for each in self.syntax.walk(*moves))
+
+
+def _may_be_for_memory(handler: ast.ExceptHandler, module: Module) -> bool:
+    """It names the error, or may ask a function about it."""
+    tests = [each.test for each in handler.body if hasattr(each, "test")]
+    for test in filter(None, [handler.type, *tests]):
+        uses = uses_of([test])
+        asks = handler.name in uses.names and uses.called & module.top.locals
+        is_named = any(map(OUT_OF_MEMORY_TEST.means, uses.names | uses.attributes))
+        if asks or is_named or _names_the_error(module.source(test)):
+            return True
+    return False
 
 
 def _names_the_error(code: str) -> bool:
