@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from torchmemlint.project.deep_stack import on_deep_stack
+from torchmemlint.project.deep_stack import OutOfTime, on_deep_stack
 from torchmemlint.project.garbage import collector_held_back
 from torchmemlint.project.work import meter
 from torchmemlint.rules.checker import Checker
@@ -111,6 +111,24 @@ def test_the_clock_ends_a_step_that_nothing_counts(monkeypatch):
     outcome, _ = checked(tangle("doubling_text", 1) + inner)
     assert "too long" in outcome.unfinished[0][1]
     assert not outcome.repeatable
+
+
+def test_the_clock_of_one_piece_of_work_leaves_the_next_alone():
+    def spin():
+        while True:
+            pass
+
+    def both():
+        with pytest.raises(OutOfTime):
+            on_deep_stack(spin, seconds=0.1)
+        return (
+            threading.current_thread().deadline,
+            on_deep_stack(threading.get_ident, 5),
+            threading.get_ident(),
+        )
+
+    deadline, inner, outer = on_deep_stack(both)
+    assert deadline == float("inf") and inner == outer
 
 
 def test_walks_over_syntax_are_counted():

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 from torchmemlint.engine.baseline import match, read_baseline, write_baseline
 from torchmemlint.engine.cache import Cache
@@ -14,6 +15,7 @@ from torchmemlint.engine.identity import identities
 from torchmemlint.engine.linter import Linter
 from torchmemlint.engine.results import Analysis, FileError, Report
 from torchmemlint.findings import Finding, SourceError
+from torchmemlint.project.deep_stack import on_deep_stack
 from torchmemlint.settings import LEVELS, AnalysisOptions
 from torchmemlint.source.disk import relative_path, replace_unchanged
 from torchmemlint.source.document import Document
@@ -68,10 +70,14 @@ class Run:
         # A bad baseline should stop the run before the work, not after it.
         for path in paths:
             linter.baseline_for(path)
-        for done, (path, analysis) in enumerate(self._analyse(paths, cache, jobs), 1):
+        done = count(1)
+
+        def take(path: str, analysis: Analysis) -> None:
             self._analyses[path] = analysis
             if progress:
-                progress(done, len(paths))
+                progress(next(done), len(paths))
+
+        self._analyse(paths, cache, jobs, take)
 
     def outcome(self) -> Outcome:
         linter = self._linter
@@ -160,14 +166,18 @@ class Run:
         return Change(path, before, after, fixes) if fixes else None
 
     def _analyse(
-        self, paths: Sequence[str], cache: Cache | None, jobs: int | None
-    ) -> Iterator[tuple[str, Analysis]]:
+        self,
+        paths: Sequence[str],
+        cache: Cache | None,
+        jobs: int | None,
+        take: Callable[[str, Analysis], None],
+    ) -> None:
         linter = self._linter
         missed: dict[str, AnalysisOptions] = {}
         for path in paths:
             options = linter.finder.for_file(path).analysis
             if cache and (analysis := cache.load(path, options, linter.files)):
-                yield path, analysis
+                take(path, analysis)
             else:
                 missed[path] = options
         workers = min(jobs or _worthwhile_workers(list(missed)), len(missed))
@@ -176,12 +186,17 @@ class Run:
 
             for path, analysis in analyse_in_workers(list(missed.items()), workers, cache):
                 del missed[path]
-                yield path, analysis
-        for path, options in missed.items():
-            analysis = linter.analyse(path)
-            if cache:
-                cache.store(path, options, linter.files, analysis)
-            yield path, analysis
+                take(path, analysis)
+
+        def analyse_here() -> None:
+            for path, options in missed.items():
+                analysis = linter.analyse(path)
+                if cache:
+                    cache.store(path, options, linter.files, analysis)
+                take(path, analysis)
+
+        if missed:
+            on_deep_stack(analyse_here)
 
 
 def _worthwhile_workers(paths: Sequence[str]) -> int:

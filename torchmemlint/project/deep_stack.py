@@ -27,16 +27,32 @@ class OutOfTime(BaseException):
 
 
 class _DeepThread(threading.Thread):
-    """Work that is already on one stays there, under its clock."""
+    """Work that is already on one stays there."""
+
+    def __init__(self, target: Callable[[], None]) -> None:
+        super().__init__(target=target, daemon=True)
+        self.deadline = math.inf
+        # With it held, OutOfTime cannot come after the work that it is meant for.
+        self.clock = threading.Lock()
+
+    def within(self, seconds: float, work: Callable[[], T]) -> T:
+        outer = self.deadline
+        try:
+            self.deadline = min(outer, time.process_time() + seconds)
+            return work()
+        finally:
+            with self.clock:
+                self.deadline = outer
 
 
 def on_deep_stack(work: Callable[[], T], seconds: float = math.inf) -> T:
     """Run `work` with room for the recursion that code within the limits can cause.
 
-    After so many `seconds` of the processor's time, OutOfTime is raised in it.
+    After so many `seconds` of the processor's time, OutOfTime is raised in it. Wrap a row of such calls
+    in one more: each new thread may start on another core, with cold caches.
     """
-    if isinstance(threading.current_thread(), _DeepThread):
-        return work()
+    if isinstance(current := threading.current_thread(), _DeepThread):
+        return current.within(seconds, work)
     results: list[T] = []
     failures: list[BaseException] = []
     # After Ctrl-C, `join` may take a running thread for ended.
@@ -44,7 +60,7 @@ def on_deep_stack(work: Callable[[], T], seconds: float = math.inf) -> T:
 
     def run() -> None:
         try:
-            results.append(work())
+            results.append(thread.within(seconds, work))
         except BaseException as failure:
             failures.append(failure)
         finally:
@@ -54,11 +70,11 @@ def on_deep_stack(work: Callable[[], T], seconds: float = math.inf) -> T:
     with _lock:
         recursion_limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(recursion_limit, _RECURSION_LIMIT))
-        thread = _DeepThread(target=run, daemon=True)
+        thread = _DeepThread(run)
         stack_size = threading.stack_size(_STACK_BYTES)
         try:
             thread.start()
-            _wait_for(thread, seconds)
+            _wait_for(thread)
         except KeyboardInterrupt:
             # Left running, it would share the meter and the arenas with the next check.
             _raise_in(thread, KeyboardInterrupt)
@@ -72,13 +88,13 @@ def on_deep_stack(work: Callable[[], T], seconds: float = math.inf) -> T:
     return results[0]
 
 
-def _wait_for(thread: threading.Thread, seconds: float) -> None:
-    deadline = time.process_time() + seconds
+def _wait_for(thread: _DeepThread) -> None:
     thread.join(_SECONDS_BETWEEN_LOOKS)
     while thread.is_alive():
-        if time.process_time() > deadline:
-            _raise_in(thread, OutOfTime)
-            deadline = time.process_time() + _SECONDS_TO_WIND_UP
+        with thread.clock:
+            if time.process_time() > thread.deadline:
+                _raise_in(thread, OutOfTime)
+                thread.deadline = time.process_time() + _SECONDS_TO_WIND_UP
         thread.join(_SECONDS_BETWEEN_LOOKS)
 
 
