@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 from watch.remedied import DecoderLayer, Setup, convolutional, decoder, encoder, train
 from watch.support import Task, marks, peak_by_the_profiler, watched
 
@@ -16,6 +17,7 @@ import torchmemlint
 from torchmemlint.measure.advice.changes import Run
 from torchmemlint.report.measure import peak_words
 from torchmemlint.runtime.watch.peak import study
+from torchmemlint.runtime.watch.peak.tracker import PeakTracker
 from torchmemlint.settings.sizes import parse_size
 
 ACTIVATIONS = Setup()
@@ -701,6 +703,20 @@ def embedding(copied=False):
             vectors.append(net(batch)[:, 0].clone() if copied else net(batch)[:, 0])  # kept
 
 
+def test_slices_that_are_kept_as_arrays_are_copied_as_arrays():
+    def program(kept):
+        net, vectors = nn.Linear(8, 512), []
+        for batch in DataLoader(torch.zeros(20 * 8, 32, 8), 8):
+            with torch.no_grad():
+                vectors.append(kept(net(batch)[:, 0].numpy()))
+
+    remedy = kinds(advised(lambda: program(lambda it: it)))["copied slices"]
+    assert "`.copy()` if it is a NumPy array" in remedy.setting
+    measured = peak_by_the_profiler(lambda: program(lambda it: it.copy()))
+    # The profiler does not see the copies, which are NumPy's.
+    assert remedy.peak_bytes == pytest.approx(measured + 20 * 8 * 512 * 4, rel=0.15)
+
+
 def test_slices_that_pile_up_are_copied_and_the_pile_is_among_the_tensors():
     report = advised(embedding)
     remedy, pile = kinds(report)["copied slices"], report.peak.tensors[0]
@@ -794,3 +810,81 @@ def test_only_a_cache_that_is_on_is_switched_off(has_cache):
             net(torch.randn(600, 32)).sum().backward()
 
     assert ("use_cache = False" in kinds(advised(program))["checkpointing"].setting) == has_cache
+
+
+def attack_then_score(rows, scored=None):
+    net = nn.Sequential(Block())
+    for batch in DataLoader(torch.zeros(800, 4, 32), batch_size=rows):
+        for _ in range(3):
+            batch = batch.detach().requires_grad_()
+            batch = batch + torch.autograd.grad(net(batch).sum(), batch)[0]
+        with torch.no_grad():
+            net(batch if scored is None else scored)
+
+
+def test_a_call_without_a_graph_shrinks_with_the_batch_only_if_it_takes_it():
+    for scored in (lambda: None, lambda: torch.zeros(400, 4, 32)):
+        remedy = kinds(advised(lambda scored=scored: attack_then_score(400, scored())))["batch"]
+        measured = peak_by_the_profiler(lambda scored=scored: attack_then_score(200, scored()))
+        assert remedy.peak_bytes == pytest.approx(measured, rel=0.05)
+
+
+def test_a_reference_model_shrinks_with_the_batch_that_it_shares():
+    def program(parts):
+        policy, reference = Block(), Block()
+        optimizer = torch.optim.SGD(policy.parameters())
+
+        def score(net, batch):
+            return net(batch).mean()
+
+        for _ in range(3):
+            for _ in range(parts):
+                good, bad = torch.zeros(2000 // parts, 32), torch.ones(2000 // parts, 32)
+                margin = score(policy, good) - score(policy, bad)
+                with torch.no_grad():
+                    usual = score(reference, good) - score(reference, bad)
+                (margin - usual).backward()
+            optimizer.step()
+
+    remedy = kinds(advised(lambda: program(1)))["batch"]
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: program(2)), rel=0.05)
+    assert "in its turn" not in remedy.setting
+
+
+def test_loading_a_validation_batch_is_no_part_of_training(monkeypatch):
+    def program(rows):
+        net = nn.Linear(4000, 2)
+        samples = type("Samples", (), {"__getitem__": lambda *_: torch.ones(4000), "__len__": lambda _: 512})
+        for _ in range(3):
+            net(torch.ones(4, 4000)).sum().backward()
+        with torch.no_grad():
+            for batch in DataLoader(samples(), batch_size=rows, collate_fn=collate):
+                net(batch).add(batch.exp().add(batch.sin()).sum())
+
+    def collate(samples):
+        batch = torch.stack(samples)
+        # The watcher takes in what it has recorded, as its timer makes it do during a slow load.
+        trackers[-1].catch_up()
+        return batch
+
+    trackers, start = [], PeakTracker.start
+    monkeypatch.setattr(PeakTracker, "start", lambda self, fresh: (trackers.append(self), start(self, fresh)))
+    remedy = kinds(advised(lambda: program(256)))["evaluation batch"]
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: program(128)), rel=0.05)
+
+
+@pytest.mark.parametrize("unpacked", [0, 11_000_000])
+def test_a_batch_whose_building_is_the_peak_is_built_in_parts(unpacked):
+    def program(parts):
+        torch.zeros(unpacked, dtype=torch.uint8)
+        net, replay = nn.Linear(3000, 2), torch.zeros(500, 3000, dtype=torch.uint8)
+        optimizer = torch.optim.SGD(net.parameters())
+        for _ in range(4):
+            for rows in torch.arange(400).chunk(parts):
+                states = replay[rows] / 255
+                net(states).mean().backward()
+            optimizer.step()
+
+    remedy = kinds(advised(lambda: program(1)))["batch"]
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: program(2)), rel=0.05)
+    assert "build or load each part in its turn, at " in remedy.setting

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from torchmemlint.measure.advice import batches, kernels, layers, lifetimes, optimizers, precision, sequences
 from torchmemlint.measure.advice.changes import Change, Run, recorded_phase
-from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of
+from torchmemlint.measure.advice.timeline import LASTING, Block, Timeline, peak_of
 from torchmemlint.measure.watch.places import place
 from torchmemlint.measure.watch.results import Advice, Peak, Plan, Remedy
 from torchmemlint.settings.sizes import parse_size
@@ -51,6 +51,8 @@ _LEAST_SHARE, _LEAST_BYTES = 0.05, 1_000_000
 _MOST_STRETCH = 0.25
 # A plan must fit by this share, which is about the replay's usual error.
 _MARGIN = 0.03
+# A block with less than this share of a peak, such as a scalar, says nothing of what the program was doing.
+_NEGLIGIBLE = 0.001
 
 # CUDA's allocator rounds a request up to 2 MiB, or to 20 MiB if it is small.
 _REQUEST, _ROUNDING = re.compile(r"ried to allocate ([\d.]+) ([KMG]iB)?"), 20 * 2**20
@@ -72,7 +74,30 @@ def advise(run: Run, limit: int | None, unfinished: Timeline | None) -> Advice:
     unexplained = [it for it in run.peaks if it.phase == "loading" or not _reach(run, it)]
     if peak in unexplained:
         return Advice(limit, unknown=_why_not_studied(unfinished))
+    unexplained = [_before_the_first_batch(run, it) if it.phase == "loading" else it for it in unexplained]
     return _Replay(run, unexplained).advice(peak.bytes, limit)
+
+
+def _before_the_first_batch(run: Run, peak: Peak) -> Peak:
+    """If loading peaks as the first batch is made, the making joins a timeline, and shrinks with it."""
+    for timeline in run.timelines:
+        if not (loading := timeline.course.loading):
+            continue
+        freed = [Block(*it, "between") for it in loading.freed]
+        alive = timeline.alive_at(loading.time)
+        large = [it for it in (*alive, *freed) if it.size > peak.bytes * _NEGLIGIBLE]
+        newest = max(large, key=lambda it: it.born, default=None)
+        is_whole = sum(it.size for it in (*alive, *freed)) >= peak.bytes * (1 - _MARGIN)
+        if not (newest and newest.scales and is_whole):
+            continue
+        # The making begins after the last thing that stays, such as the weights or the data set.
+        stays = (it for it in alive if not it.scales and (it.role in LASTING or it in large))
+        start = max((it.born for it in stays), default=-math.inf)
+        making = [it.but(scales=it.born > start, is_trainings=newest.is_trainings) for it in freed]
+        timeline.blocks = [*timeline.blocks, *making]
+        began = min((it.born for it in (*alive, *making) if it.scales and it.born > start), default=0)
+        return replace(peak, bytes=max(total for time, total in loading.rises if time <= began))
+    return peak
 
 
 def _why_not_studied(unfinished: Timeline | None) -> str:

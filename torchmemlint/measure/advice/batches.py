@@ -21,6 +21,7 @@ from torchmemlint.runtime.watch.peak.timeline import Call
 _SUMS = "any sum over the batch that is not then divided by the batch's size"
 # A step with more than this share of further samples may need another learning rate.
 _MOST_MORE_SAMPLES = 0.15
+_WORTH_MAKING_IN_PARTS = 1.05
 
 
 class _Evaluation(NamedTuple):
@@ -59,10 +60,11 @@ def smaller_batch(run: Run) -> Iterator[Change]:
     for times in _numbers_of_parts(batch):
         smaller, is_uneven = math.ceil(batch / times), batch % times > 0
         uneven = f"{times} does not divide {batch:,}, so a step's samples or their weights differ a little; "
+        making = _where_to_split(run.training, smaller / batch)
         yield Change(
             "batch",
             f"a batch of {smaller:,} in place of {batch:,}, accumulated {times:,} times",
-            _how_to_accumulate(course, batch, times) + carrying,
+            _how_to_accumulate(course, batch, times) + making + carrying,
             partial(_accumulated, smaller / batch),
             "slightly" if is_uneven and learning == "no" else learning,
             uneven * is_uneven + caveat.replace("not so if", "more so if" if is_uneven else "not so if"),
@@ -117,6 +119,23 @@ def _how_to_accumulate_by_hand(course: Course, reduction: str | None, times: int
         case "sum":
             return f"{setting}; the loss is a sum, so do not divide it"
     return f"{setting}; divide the loss by {times}, except for {_SUMS}"
+
+
+def _where_to_split(timeline: Timeline, share: float) -> str:
+    """The figure is for parts that are made one by one. Slices of a finished batch may save much less."""
+    course = timeline.course
+    made = [it for it in timeline.blocks if it.scales and it.is_trainings and it.role in ("between", "other")]
+    if not made or course.framework in ("Trainer", "Lightning"):
+        return ""
+    whole = {id(block) for block in made}
+    sliced = [it.but(scales=False) if id(it) in whole else it for it in timeline.blocks]
+    lower, higher = (peak_of(_accumulated(share, timeline, it)) for it in (timeline.blocks, sliced))
+    if higher <= lower * _WORTH_MAKING_IN_PARTS:
+        return ""
+    at = place(course.place(max(made, key=lambda it: (it.born > 0, it.size)).at))
+    return (
+        f"; build or load each part in its turn{f', at {at}' * bool(at)}, since a slice keeps the whole batch"
+    )
 
 
 def _carries_state(timeline: Timeline) -> bool:

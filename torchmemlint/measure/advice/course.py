@@ -11,7 +11,7 @@ from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
-from torchmemlint.runtime.watch.peak.timeline import Call, Layer, Node, Optimizer, Stage
+from torchmemlint.runtime.watch.peak.timeline import Call, Layer, Loading, Node, Optimizer, Stage
 
 Rows = dict[str, Any]
 
@@ -34,6 +34,7 @@ class Course:
         self.calls = [call for call in map(_call, rows["calls"]) if call.began < self.ended]
         self.stages = [stage for stage in starmap(Stage, rows["stages"]) if stage.began < self.ended]
         self.optimizers = [Optimizer(*row) for row in rows["optimizers"]]
+        self.loading = Loading(*rows["loading"]) if rows["loading"] else None
         # Oldest first, so each comes after those that made its inputs.
         self.nodes = {row[0]: Node(*row) for row in sorted(rows["nodes"])}
         self.places = [tuple(pair) for pair in rows["places"]]

@@ -201,7 +201,7 @@ def copied_slices(run: Run) -> Iterator[Change]:
         yield Change(
             "copied slices",
             f"copying the slices that `{holder.holder}` collects, each of which keeps a whole tensor",
-            "keep `.clone()` of each (TML205)",
+            "keep `.clone()` of each, or `.copy()` if it is a NumPy array (TML205)",
             partial(_thinned, holder.out_of_view_bytes / sum(map(_final_bytes, growths))),
             at=holder.kept_at,
         )

@@ -6,6 +6,7 @@ import json
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import starmap
 from operator import attrgetter
 
@@ -31,7 +32,9 @@ def read_timeline(text: str, until: int | None, is_last: bool = False) -> Timeli
     _identify(timeline, lives, [it for it in starmap(Sighting, rows["sightings"]) if it.time < course.ended])
     _add_hidden_savers(timeline)
     _match_to_nodes(timeline)
+    course.training_sites |= set(_sites_on_the_training_batch(timeline))
     _place_in_the_model(timeline, lives)
+    _scale_what_builds_a_batch(timeline, lives)
     return timeline
 
 
@@ -128,6 +131,33 @@ def _match_to_nodes(timeline: Timeline) -> None:
 
 def _grains(size: float) -> int:
     return math.ceil(size / _GRAIN)
+
+
+def _sites_on_the_training_batch(timeline: Timeline) -> Iterator[object]:
+    """A call that learns nothing is still a part of the step if it takes the step's batch."""
+    course = timeline.course
+    for block in timeline.batches:
+        calls = [course.calls[it] for it in block.input_of if course.calls[it].outer is None]
+        rows = {call.batch_size for call in calls if course.learns(call)}
+        # Slices of one data set are not one batch.
+        for call in calls if block.shape and block.role not in LASTING else ():
+            is_shared = call.batch_size in rows and call.batch_size in (block.shape or ())
+            # A fixed input outlives the step, and a validation that has no loader calls again and again.
+            is_alone = call.follows_training and sum(it.site == call.site for it in course.outermost) == 1
+            if is_shared or (is_alone and block.died < course.ended and course.backward_of):
+                yield call.site
+
+
+def _scale_what_builds_a_batch(timeline: Timeline, lives: list[Life]) -> None:
+    """What a batch's line makes between two steps grows with it, if it has a part for each sample."""
+    course = timeline.course
+    made = (it for it in timeline.batches if it.scales and it.born > 0 and it.at is not None)
+    batches = {it.at: it for it in made if course.stages[course.stage_at(it.born)].name != "forward"}
+    for life, block in zip(lives, timeline.blocks, strict=True):
+        if life.scaling == DOUBTFUL and block.role == "between" and (batch := batches.get(block.at)):
+            rows = course.calls[batch.input_of[0]].batch_size
+            if rows and not block.size % rows and not timeline.outlasts_its_batch(block):
+                block.scales, block.is_trainings = True, batch.is_trainings
 
 
 def _place_in_the_model(timeline: Timeline, lives: list[Life]) -> None:

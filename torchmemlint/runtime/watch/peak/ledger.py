@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ...census.frames import Place
@@ -101,6 +101,10 @@ class Account:
         # By `FIXED`, `SCALES` and `DOUBTFUL`.
         self.totals = [0, 0, 0]
         self.marks: dict[str, HighWaterMark] = defaultdict(HighWaterMark)
+        # The phase's mark as it was before allocations that may turn out to prepare another phase.
+        self.certain: HighWaterMark | None = None
+        # When the peak in loading rose, and to what.
+        self.rises = [(0, 0)]
 
     def add(self, address: int, block: Block) -> None:
         self.blocks[address] = block
@@ -110,10 +114,18 @@ class Account:
         if block := self.blocks.pop(address, None):
             block.died, block.reference = time, None
             self.totals[block.scaling] -= block.size
-            for mark in self.marks.values():
-                if block.born <= mark.time:
+            for mark in (*self.marks.values(), self.certain):
+                if mark and block.born <= mark.time:
                     mark.freed.append(block)
         return block
+
+    def decide(self, assumed: str, phase: str) -> None:
+        """Moves a peak that came since `certain` to the phase that it turned out to prepare."""
+        certain, self.certain = self.certain, None
+        if certain and phase != assumed:
+            risen, self.marks[assumed] = self.marks[assumed], certain
+            if risen.time > certain.time and risen.highest > (own := self.marks[phase]).highest:
+                self.marks[phase] = replace(risen, fronts=own.fronts, stale_fronts=own.stale_fronts)
 
     def rescale(self, block: Block, scaling: int) -> None:
         self.totals[block.scaling] -= block.size
@@ -261,6 +273,8 @@ class Ledger:
             if part / batch > front.get((total - part) // GRAIN, -1):
                 front[(total - part) // GRAIN] = part / batch
         mark.highest, mark.highest_since = max(mark.highest, total), max(mark.highest_since, total)
+        if self.phase == "loading" and total > account.rises[-1][1] * _CLEARLY_HIGHER:
+            account.rises.append((self.time, total))
         if total > mark.bytes * self._margin(mark):
             mark.bytes, mark.time, mark.step, mark.stage = total, self.time, self.step, self._stage
             mark.place, mark.is_traced, mark.names = self._place, self._is_traced, self._names
@@ -296,7 +310,15 @@ class Ledger:
     def keep_freed(self, is_wanted: bool) -> None:
         self.freed = [] if is_wanted else None
 
+    def phase_assumed(self) -> None:
+        for account in self.accounts.values():
+            if not account.certain and (mark := account.marks.get(self.phase)):
+                fronts = dict(mark.fronts[0]), dict(mark.fronts[1])
+                account.certain = replace(mark, freed=list(mark.freed), fronts=fronts)
+
     def phase_began(self, phase: str, batch_size: int | None) -> None:
+        for account in self.accounts.values():
+            account.decide(self.phase, phase)
         self.phase = phase
         if batch_size:
             self.batch_sizes[phase] = max(batch_size, self.batch_sizes.get(phase, 0))

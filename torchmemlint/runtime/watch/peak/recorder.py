@@ -101,6 +101,8 @@ class Recorder:
         if self.undecided_since and not everything:
             first = bisect_left(self._waiting, (self.undecided_since,))
             until = self.undecided_since if len(self._waiting) - first < _MOST_WAITING else until
+        if self.undecided_since and until > self.undecided_since:
+            self._notes.append((self.undecided_since, Ledger.phase_assumed, ()))
         if self.has_autocast and not ledger.casts:
             ledger.casts = Counter(2 * count for count, width, _ in self._weights if width > 2)
         # A release may be noted at any moment, in any thread.

@@ -28,8 +28,8 @@ from ...saved import Unreadable, saved_names, saved_values
 from ..tracing import Listener, next_node_number
 from .batches import tensors_of
 from .layers import Layers
-from .ledger import Block, Ledger
-from .timeline import Call, Life, Node, Optimizer, Sighting, Stage
+from .ledger import Account, Block, Ledger
+from .timeline import SCALES, Call, Life, Loading, Node, Optimizer, Sighting, Stage
 
 # By the module of a function that is running when the model is called.
 _FRAMEWORKS = {
@@ -98,7 +98,7 @@ class Study(Listener):
         self._walk(roots)
         self._stages.append(Stage(name, phase, self.now(), numbers))
 
-    def call_began(self, module: Any, arguments: Any, batch_size: int | None) -> None:
+    def call_began(self, module: Any, arguments: Any, batch_size: int | None, follows_training: bool) -> None:
         is_recomputed = torch._C._current_graph_task_id() >= 0
         if threading.get_ident() != self._thread and not is_recomputed:
             return
@@ -112,7 +112,9 @@ class Study(Listener):
         self._open.append((len(self._calls), id(module)))
         self._see(tensors_of(arguments), "input", len(self._calls))
         origin = self._origin() if outer is None else ((), None)
-        self._calls.append(Call(layer, outer, now, 0, first, first, at, batch_size, *origin))
+        self._calls.append(
+            Call(layer, outer, now, 0, first, first, at, batch_size, *origin, follows_training)
+        )
         if self._layers.attributes(module).get("batch_first") is False:
             self._see_time_first(next(tensors_of(arguments), None))
 
@@ -240,6 +242,7 @@ class Study(Listener):
             timeline = {
                 "ended": ended,
                 "lives": rows,
+                "loading": self._loading(ledger.accounts[device], rows),
                 "sightings": self._sightings[device],
                 "layers": self._layers.rows,
                 "calls": [call._replace(ended=call.ended or ended) for call in self._calls],
@@ -253,6 +256,13 @@ class Study(Listener):
                 "has_bfloat16": _has_bfloat16(device),
             }
             yield device, json.dumps(timeline, separators=(",", ":"))
+
+    def _loading(self, account: Account, lives: list[Life]) -> Loading | None:
+        mark, began = account.marks.get("loading"), self._began
+        if not mark or not any(it.scaling == SCALES and it.born + began <= mark.time for it in lives):
+            return None
+        freed = [(it.size, it.born - began, int(it.died) - began) for it in mark.freed if it.died < began]
+        return Loading(mark.time - began, freed, [(time - began, total) for time, total in account.rises])
 
     def _traced_lines(self) -> list[tuple[int, int | None]]:
         """If tracing ran out of time, its last line must not be charged with all that came later."""

@@ -42,6 +42,8 @@ class Call(NamedTuple):
     # Of an outermost call: the user's lines that led to it, from the nearest, and whose loop it is in.
     callers: tuple[int | None, ...]
     framework: str | None
+    # Whether a backward pass has come since a loader last gave a batch, and that batch had as many rows.
+    follows_training: bool
 
     @property
     def site(self) -> tuple[object, ...]:
@@ -107,6 +109,16 @@ class Life(NamedTuple):
     # The lines that bound a variable to it, and when a line or the backward pass last had it in hand.
     bound_at: tuple[int | None, ...]
     read: int | None
+
+
+class Loading(NamedTuple):
+    """Its peak, which may be that of making the first batch."""
+
+    time: int
+    # The size, birth and death of what was alive then, and gone before the timeline began.
+    freed: list[tuple[int, int, int]]
+    # When the peak rose, and to what.
+    rises: list[tuple[int, int]]
 
 
 class Optimizer(NamedTuple):

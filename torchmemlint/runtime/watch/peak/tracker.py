@@ -94,6 +94,10 @@ class PeakTracker:
         self._entrances: dict[str, object] = {}
         self._largest: dict[str, int] = {}
         self._loaded: Batch | None = None
+        # The rows of the loader's last batch, and the same once a backward pass has followed it.
+        self._loaded_rows: int | None = None
+        self._trained_rows: int | None = None
+        self._follows_training = False
         self._first_node = 0
         self._optimizer_place: Place | None = None
         self._in_optimizer = self._has_backward = False
@@ -137,6 +141,7 @@ class PeakTracker:
 
     def loaded(self, batch: Batch) -> None:
         self._loaded = batch if batch.size else None
+        self._loaded_rows, self._trained_rows = batch.size, None
         self._note(Ledger.batch_came, batch.addresses)
         self.studies.note_boundary()
 
@@ -158,13 +163,14 @@ class PeakTracker:
         if is_larger or is_new:
             self._study()
         self._batch_size = self._given_batch_size or first.size
+        self._follows_training = bool(batch.size) and batch.size == self._trained_rows
         self.studies.tell(Study.stage_began, "forward", phase)
         self._note(Ledger.batch_came, batch.addresses)
         self._note(Ledger.stage_began, "forward", self.step, place)
         self._first_node = next_node_number()
 
     def layer_began(self, module: Any, arguments: Any) -> None:
-        self.studies.tell(Study.call_began, module, arguments, self._batch_size)
+        self.studies.tell(Study.call_began, module, arguments, self._batch_size, self._follows_training)
 
     def layer_ended(self, module: Any, output: Any) -> None:
         self.studies.tell(Study.call_ended, module, output)
@@ -181,7 +187,7 @@ class PeakTracker:
         self._note(Ledger.call_ended, next_node_number() != self._first_node)
 
     def backward_began(self, outputs: Any, place: Place | None) -> None:
-        self._has_backward = True
+        self._has_backward, self._trained_rows = True, self._loaded_rows
         self._enter("training", False, self._loaded.size if self._loaded else None)
         self.studies.tell(Study.stage_began, "backward", self.phase, outputs)
         self._note(Ledger.stage_began, "backward", self.step, place)
