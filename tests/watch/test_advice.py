@@ -888,3 +888,16 @@ def test_a_batch_whose_building_is_the_peak_is_built_in_parts(unpacked):
     remedy = kinds(advised(lambda: program(1)))["batch"]
     assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: program(2)), rel=0.05)
     assert "build or load each part in its turn, at " in remedy.setting
+
+
+def test_the_samples_that_a_loader_joins_shrink_with_its_batch():
+    def program(rows):
+        # A sample is as large as the weight.
+        net = nn.Linear(4000, 1)
+        samples = type("Samples", (), {"__getitem__": lambda *_: torch.ones(4000), "__len__": lambda _: 768})
+        with torch.no_grad():
+            for batch in DataLoader(samples(), batch_size=rows):
+                net(batch)
+
+    remedy = kinds(advised(lambda: program(256)))["evaluation batch"]
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: program(128)), rel=0.05)

@@ -12,13 +12,15 @@ from operator import attrgetter
 
 from torchmemlint.measure.advice.course import Course, elements
 from torchmemlint.measure.advice.timeline import LASTING, Block, Timeline
-from torchmemlint.runtime.watch.peak.timeline import DOUBTFUL, SCALES, Life, Sighting
+from torchmemlint.runtime.watch.peak.timeline import DOUBTFUL, SCALES, Call, Life, Sighting
 
 _ROLES = {"gradient": "gradients", "state": "state"}
 # These take no memory, and have a weight's size.
 _VIEWS_OF_WEIGHTS = ("T",)
 # CUDA's allocator rounds sizes up to a multiple of this.
 _GRAIN = 512
+# Fewer blocks of one size may match a batch's rows by chance.
+_FEWEST_SAMPLES = 8
 
 
 def read_timeline(text: str, until: int | None, is_last: bool = False) -> Timeline:
@@ -35,6 +37,7 @@ def read_timeline(text: str, until: int | None, is_last: bool = False) -> Timeli
     course.training_sites |= set(_sites_on_the_training_batch(timeline))
     _place_in_the_model(timeline, lives)
     _scale_what_builds_a_batch(timeline, lives)
+    _scale_samples(timeline)
     return timeline
 
 
@@ -158,6 +161,29 @@ def _scale_what_builds_a_batch(timeline: Timeline, lives: list[Life]) -> None:
             rows = course.calls[batch.input_of[0]].batch_size
             if rows and not block.size % rows and not timeline.outlasts_its_batch(block):
                 block.scales, block.is_trainings = True, batch.is_trainings
+
+
+def _scale_samples(timeline: Timeline) -> None:
+    """A data set makes the same blocks for each sample of the next call, and they go once they are joined."""
+    course, calls, alike = timeline.course, timeline.course.outermost, defaultdict(list)
+    ends = [*(call.began for call in calls), math.inf]
+    for block in timeline.blocks:
+        index = bisect_right(ends, block.born)
+        if (
+            index
+            and block.layer is None
+            and block.role in ("between", "forward")
+            and block.died < ends[index]
+        ):
+            alike[index, block.at, block.size].append(block)
+    takers: dict[tuple[float, int], Call] = {}
+    for (index, _, size), blocks in alike.items():
+        # The timeline ends before the call that takes its last batch, which is like an earlier one.
+        call = calls[index] if index < len(calls) else takers.get((size, len(blocks)))
+        if call and (rows := call.batch_size or 0) >= _FEWEST_SAMPLES and not len(blocks) % rows:
+            takers[size, len(blocks)] = call
+            for block in blocks:
+                block.scales, block.is_trainings = True, call.site in course.training_sites
 
 
 def _place_in_the_model(timeline: Timeline, lives: list[Life]) -> None:
