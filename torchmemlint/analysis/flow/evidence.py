@@ -58,8 +58,10 @@ class Evidence:
         for call in trace.calls:
             model = model if call.site.context.depth else call
             is_live = call.result in self.live or call.result in self.holders
-            if model and call.freezing and call.site.grad and is_live:
-                yield from () if any(map(self._is_computed, model.arguments.values())) else (call,)
+            if not (model and call.freezing and call.site.grad and is_live):
+                continue
+            if not any(map(self._is_computed, model.arguments.values())):
+                yield call
 
     def _follow(self, backward: Backward) -> None:
         pending = [(backward.root, True)]

@@ -129,14 +129,14 @@ class GraphInContainer(KeepingRule):
         tables = (each for each in keep.owners if isinstance(each, Container))
         reached, name = self.flow.reach.first_backward, keep.module and keep.attribute_of(keep.module)
         # A loop over a model's modules takes it from one that the run does not tell from the others.
-        namesakes = (each for each in Counted(reached) if isinstance(each, Member) and each.key == name)
-        backwards = map(reached.get, filter(None, (keep.addition, *tables, *(namesakes if name else ()))))
+        candidates = Counted(reached) if name else ()
+        namesakes = (each for each in candidates if isinstance(each, Member) and each.key == name)
+        backwards = map(reached.get, filter(None, (keep.addition, *tables, *namesakes)))
         return any(each and keep.loop.spans(each.site.time) for each in backwards)
 
     def _is_read_elsewhere(self, holder: cst.CSTNode | None) -> bool:
         """The run did not see the module's user, whose loss may take the entries."""
-        while isinstance(holder, cst.Subscript):
-            holder = holder.value
+        holder = _outermost(holder)
         named = self.syntax.source_of(holder) if holder and dotted(holder) else None
         mentions = mentions_anywhere(self.flow.project, self.flow.scope, named) if named else ()
         return any(each.how in ("[]", "for", "argument", "") and each.taker != "len" for each in mentions)
@@ -171,8 +171,7 @@ class GraphInContainer(KeepingRule):
 
     def _is_never_taken(self, holder: cst.CSTNode | None, keep: Keep) -> Answer:
         """A `forward` may collect values for its user, who must then be able to empty the container."""
-        while isinstance(holder, cst.Subscript):
-            holder = holder.value
+        holder = _outermost(holder)
         if not (holder and dotted(holder) and keep.is_entry) or keep.site.conditions(keep.loop):
             return UNKNOWN
         flow, named = self.flow, self.syntax.source_of(holder)
@@ -186,6 +185,13 @@ class GraphInContainer(KeepingRule):
         made = [each for each in mentions if each.how == "="]
         is_made_once = len(made) == 1 and made[0].scope.name in ("", "__init__") and not made[0].loops
         return YES if is_made_once and not any(map(_may_empty, mentions)) else UNKNOWN
+
+
+def _outermost(holder: cst.CSTNode | None) -> cst.CSTNode | None:
+    """`table` for `table[key]`."""
+    while isinstance(holder, cst.Subscript):
+        holder = holder.value
+    return holder
 
 
 def _operands(value: Value) -> tuple[Value, ...]:

@@ -103,7 +103,7 @@ class HookNotRemoved(Rule):
     def check_registration(self, node: cst.Call, hooking: Operation, module: Value) -> None:
         flow, site = self.flow, hooking.site
         is_dropped = site.node in site.frame.scope.uses.statements_and_tests
-        is_managed = any(each.result is hooking.result for each in flow.trace.named("with"))
+        is_managed = self._is_entered(hooking.result)
         is_left = is_dropped or not (
             is_managed or flow.reach.is_lost_sight_of(hooking.result) or _is_removed(site)
         )
@@ -118,6 +118,10 @@ class HookNotRemoved(Rule):
                 level="warning",
                 cost="the model keeps the hook alive, and it goes on collecting on every later call",
             )
+
+    def _is_entered(self, manager: Value) -> bool:
+        """A `with` block removes its hooks as it ends."""
+        return any(each.result is manager for each in self.flow.trace.named("with"))
 
     def _repeats_on(self, module: Value, site: Site, step: Loop) -> bool:
         steps = self.flow.steps
@@ -157,8 +161,7 @@ class HookNotRemoved(Rule):
     def check_library_object(self, node: cst.Call, building: Operation) -> None:
         """It hooks itself into the model that it is given."""
         step, made = self.flow.steps.batch_loop(building.site), building.result
-        is_managed = any(each.result is made for each in self.flow.trace.named("with"))
-        is_released = is_managed or not vision.RELEASING.isdisjoint(made.cells)
+        is_released = self._is_entered(made) or not vision.RELEASING.isdisjoint(made.cells)
         if step and registers_hooks(building.name) and not is_released and not building.site.conditions(step):
             self._report_repeats(node, step, maybe("its finaliser may remove the hooks, if nothing holds it"))
 
