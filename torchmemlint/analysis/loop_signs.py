@@ -18,7 +18,7 @@ from torchmemlint.project.uses import uses_of
 from torchmemlint.project.work import COPIES_IN_A_UNIT, spend
 
 _UPDATES = {*BACKWARD_METHODS, "grad", "step"}
-_COLLECTORS = words("list tuple sum dict sorted deque extend")
+_COLLECTORS = words("list tuple sum dict sorted deque extend zip")
 _JOINS = {name for name, effect in OPERATIONS.items() if effect is Effect.JOINS} - {"stack"}
 _OF_PLAIN_TYPES = {name for kind in (str, list, dict, set, int, io.TextIOWrapper) for name in dir(kind)}
 _HARMLESS_METHODS = (_OF_PLAIN_TYPES - {"encode", "decode", "update", "translate"}).union(
@@ -68,6 +68,7 @@ def may_take_batches(scope: Scope) -> bool:
 def _drains_steps(scope: Scope, call: ast.Call) -> bool:
     """As `list(losses_of(model, loader))` does."""
     source = call.args[0] if call.args and last_name(call.func) in _COLLECTORS else None
+    source = source.value if isinstance(source, ast.Starred) else source
     while isinstance(source, ast.Call) and last_name(source.func) == "enumerate" and source.args:
         source = source.args[0]
     if not isinstance(source, ast.Call) or not source.args:

@@ -81,6 +81,8 @@ def store_in(node: cst.CSTNode) -> Store:
             return Store(holder, [node.value] if every == [node.targets[0].target] else [])
         case cst.AugAssign() | cst.AnnAssign() if node.value:
             return Store(node.target, [node.value])
+        case cst.Return() if node.value:
+            return Store(None, [node.value])
         case cst.BaseSimpleComp():
             return Store(None, [node.elt])
         case cst.DictComp():

@@ -170,7 +170,7 @@ class Graphs:
             if self.link(value) is Link.GRAPH or (is_shown and value.link is Link.MAYBE):
                 is_tensor = is_tensor or value.is_tensor
                 following = [value.next] if isinstance(value, Carried) and value.next else []
-                options = [*value.parents, *following]
+                options = [each for each in (*value.parents, *following) if not self._is_idle(each, value)]
                 if value in sure and is_one_of(value):
                     # Its other options take the chain's place, and do not join it.
                     options = [each for each in options if each in sure]
@@ -189,6 +189,14 @@ class Graphs:
         if not backward or isinstance(value, Alias | Carried) or _is_plain_data(value):
             return False
         return value.site.grad is True or not backward.site.excludes(site)
+
+    def _is_idle(self, option: Value, choice: Value) -> bool:
+        """Its grad mode depends on the run, and it is chosen only where its backward pass is skipped."""
+        backward = self.evidence.live.get(option)
+        if not (backward and isinstance(choice, Choice)) or option.site.grad is not None:
+            return False
+        is_first = option is choice.parents[0]
+        return backward.site.context.decided.get(choice.key, is_first) != is_first
 
     def _is_live_member(self, member: Value, is_tensor: bool) -> bool:
         """Beside its loss, a model may return a score, a count or a detached tensor."""

@@ -29,6 +29,11 @@ def collect(m: Machine, kind: ContainerKind, sources: Sequence[Value], node: ast
     return made
 
 
+def drained(m: Machine, source: Value, node: ast.AST) -> Value:
+    """`*source` holds all of a generator's items at once."""
+    return collect(m, "tuple", [source], node) if loops.runs_code(source) else source
+
+
 def extend(m: Machine, holder: Value, source: Value, node: ast.AST) -> None:
     if isinstance(source, Container) and source.kind != "dict" and not source.is_exact:
         heap.add_all(m, holder, source, node)
@@ -68,6 +73,8 @@ def _merge(m: Machine, table: Container, source: Container, node: ast.AST) -> No
     key = m.plain(node, *source.unknown_keys)
     if table.is_counter:
         _store(m, table, key, heap.load_any(m, source, node), node)
+    elif own := [each for each in source.unknown_keys if heap.goes_through_all(table, each)]:
+        heap.store(m, table, own[0], heap.load_any(m, source, node), node)
     else:
         heap.add_all(m, table, source, node, key)
         if (chosen := source.cells.get(ANY)) and chosen.value:

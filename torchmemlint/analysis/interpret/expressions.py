@@ -26,7 +26,7 @@ def _arguments(m: Machine, node: ast.Call) -> Arguments:
     arguments = Arguments()
     for argument in node.args:
         if isinstance(argument, ast.Starred):
-            source = m.evaluate(argument.value)
+            source = containers.drained(m, m.evaluate(argument.value), argument)
             if (values := loops.elements(m, source, argument)) is not None and not arguments.starred:
                 arguments.positional += values
                 continue

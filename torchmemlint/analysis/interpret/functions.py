@@ -17,6 +17,7 @@ from torchmemlint.analysis.values.data import (
     Result,
     Unknown,
     either,
+    integer,
     leaves,
 )
 from torchmemlint.analysis.values.entries import Entries
@@ -31,6 +32,8 @@ from torchmemlint.analysis.values.objects import (
 )
 from torchmemlint.knowledge import conventions, torch_layers
 from torchmemlint.knowledge.libraries import BACKWARD_METHODS, find_hook
+from torchmemlint.knowledge.library import words
+from torchmemlint.knowledge.python import CACHES
 from torchmemlint.project.modules import Scope
 from torchmemlint.project.trees import last_name
 from torchmemlint.project.work import spend
@@ -41,7 +44,7 @@ _MOST_FAR_CALLS = 24
 # Containers of tensors seldom nest deeper.
 _MOST_RECURSION = 5
 # A wrapper with these may cut what the function takes or gives, or call another in its place.
-_HIDES_THE_BODY = frozenset({"detach", "singledispatch", "singledispatchmethod"})
+_HIDES_THE_BODY = words("detach float item singledispatch singledispatchmethod tolist")
 _OF_A_MODEL = torch_layers.MODULE_METHODS.union(BACKWARD_METHODS, ["forward", "DataLoader"])
 
 
@@ -211,8 +214,30 @@ def follow(
 
 
 def leave(m: Machine, value: Value, node: ast.AST) -> None:
+    if m.frame.scope.decorators & CACHES and m.frame.caller:
+        _remember(m, value, node)
     m.frame.returns.append((m.here(node), value))
     m.exit = Exit.RETURN
+
+
+def _remember(m: Machine, result: Value, node: ast.AST) -> None:
+    """`functools.cache` is a dict on the function, from its arguments to its result."""
+    frame, scope = m.frame, m.frame.scope
+    if scope not in m.caches:
+        with m.aside(frame):
+            m.caches[scope] = heap.allocate(m, "dict", {}, node)
+            m.caches[scope].max_length = integer(next(map(m.evaluate, _limits_of_cache(scope)), None))
+    given = (frame.cells[each.arg].history[0][1] for each in scope.parameters)
+    heap.store(m, m.caches[scope], m.plain(node, *filter(None, given)), result, node)
+
+
+def _limits_of_cache(scope: Scope) -> Iterator[ast.expr]:
+    for decorator in getattr(scope.node, "decorator_list", ()):
+        if isinstance(decorator, ast.Call) and last_name(decorator.func) in CACHES:
+            yield from (
+                *decorator.args,
+                *(each.value for each in decorator.keywords if each.arg == "maxsize"),
+            )
 
 
 def _result(m: Machine, returns: list[tuple[Site, Value]], outer: Context, node: ast.AST) -> Value:

@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from torchmemlint.analysis.interpret import names
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.interpret.views import view
-from torchmemlint.analysis.values.base import ALWAYS, NEVER, REST, Cell, Guard, Loop, Over, Value
+from torchmemlint.analysis.values.base import NEVER, REST, Cell, Guard, Loop, Over, Value
 from torchmemlint.analysis.values.data import (
     ANY,
     Alias,
@@ -21,6 +21,7 @@ from torchmemlint.analysis.values.data import (
     Carried,
     Choice,
     Const,
+    Counter,
     Item,
     Member,
     Plain,
@@ -28,7 +29,7 @@ from torchmemlint.analysis.values.data import (
     leaves,
 )
 from torchmemlint.analysis.values.entries import SHORT_WINDOW, Addition, Entries, Window, is_earlier_rounds
-from torchmemlint.analysis.values.objects import Container, ContainerKind, Instance, Network
+from torchmemlint.analysis.values.objects import Container, ContainerKind, Instance, Network, Stream
 from torchmemlint.analysis.values.trace import Drop
 from torchmemlint.project.work import reachable, spend
 
@@ -324,7 +325,7 @@ def _made_by_default(m: Machine, container: Container, node: ast.AST) -> Value:
 def store(m: Machine, owner: Value, key: Value, value: Value, node: ast.AST) -> None:
     """`owner[key] = value`."""
     name = _place_in(owner, key) if isinstance(owner, Container) else key_of(key)
-    if name is ANY and isinstance(owner, Container) and _goes_through_all(owner, key):
+    if name is ANY and isinstance(owner, Container) and goes_through_all(owner, key):
         for cell in list(owner.cells.values()):
             m.write(cell, value, node)
         _set_rest(m, owner, Entries(m.here(node), (value,)))
@@ -352,15 +353,14 @@ def store_at(m: Machine, owner: Value, name: Hashable, value: Value, node: ast.A
     if value.is_object and value.home is None and value is not owner:
         value.home = owner
     note_new_tail(m, cell_of(owner, name), value, node)
+    _note_filled_item(m, owner, value, node)
     m.write(cell_of(owner, name), value, node)
 
 
-def _goes_through_all(table: Container, key: Value) -> bool:
-    """A loop over the keys of a table that this step has made replaces every entry."""
-    if key.home is not table or key.is_object:
-        return False
-    loop = key.site.context.loop
-    return table.born > (loop.outer.start if loop and loop.outer else ALWAYS)
+def goes_through_all(table: Container, key: Value) -> bool:
+    """It stands for each key of the table, or of the one that this is a copy of."""
+    keys = reachable([key], lambda each: each.parents if isinstance(each, Alias | Choice) else ())
+    return any(each.home in (table, *table.fetched_from) for each in keys if isinstance(each, Plain))
 
 
 def add(m: Machine, holder: Value, value: Value, node: ast.AST) -> None:
@@ -398,6 +398,21 @@ def note_new_tail(m: Machine, cell: Cell, link: Value, node: ast.AST) -> None:
         links = some_of(m, "list", (), node)
         adopt(tail, links)
         _add(m, links, link, node)
+
+
+def _note_filled_item(m: Machine, item: Value, value: Value, node: ast.AST) -> None:
+    """One object stands for each that a loop takes from a container, and each keeps what it is given."""
+    loop = m.context.loop
+    if loop is None or loop.over is not Over.UNKNOWN or isinstance(item, Network) or type(value) is Const:
+        return
+    sources = reachable(
+        filter(None, [loop.source]), lambda each: each.parents if type(each) is Stream else ()
+    )
+    taken_from = item.fetched_from if item.is_object else (item.via,) if isinstance(item, Alias) else ()
+    for container in (each for each in sources if each in taken_from and each.born < loop.start):
+        fields = some_of(m, "list", (), node)
+        adopt(container, fields)
+        _add(m, fields, value, node, Counter(m.here(node), loop))
 
 
 def write_into(m: Machine, tensor: Value, value: Value, method: str, node: ast.AST) -> None:

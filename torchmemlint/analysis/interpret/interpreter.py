@@ -12,6 +12,7 @@ from torchmemlint.analysis.interpret import (
     functions,
     generators,
     heap,
+    higher_order,
     loops,
     meters,
     metrics,
@@ -178,6 +179,8 @@ class Interpreter(Machine):
 
     def _call_external(self, callee: External, arguments: Arguments, node: ast.AST) -> Value:
         path = callee.path
+        if known := higher_order.call(self, path, arguments, node):
+            return known
         if path.startswith("torch."):
             known = torch_calls.call(self, path, arguments, node)
         else:
@@ -197,6 +200,8 @@ class Interpreter(Machine):
         return result
 
     def call_method(self, receiver: Value, name: str, arguments: Arguments, node: ast.AST) -> Value:
+        if name == "__call__" and not isinstance(receiver, Super | Class | External):
+            return self.call(receiver, arguments, node)
         if not receiver.is_object:
             if isinstance(receiver, Choice) and _has_objects(receiver):
                 return self._for_each(
@@ -242,6 +247,8 @@ class Interpreter(Machine):
             if name == "__init__" or (receiver.layer in layers.CONTAINERS and name in ("append", "extend")):
                 receiver.parents += tuple(each for each in arguments.values() if type(each) is not Const)
                 return Const(None)
+            if name == "module":
+                return self.call(receiver, arguments, node)
             if name == "forward" and is_super:
                 return networks.result_of(self, networks.begin_call(self, receiver, arguments, node), node)
             if (result := networks.call_method(self, receiver, name, arguments, node)) is not None:

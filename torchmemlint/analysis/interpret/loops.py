@@ -119,7 +119,7 @@ def for_each(m: Machine, source: Value, node: ast.AST, take: Callable[[Value], o
     if values is not None:
         for value in values:
             take(value)
-    elif _runs_code(source):
+    elif runs_code(source):
         iterate(m, source, node, take)
     else:
         take(m.item_of(source, node))
@@ -131,10 +131,10 @@ def some_item_of(m: Machine, source: Value, node: ast.AST) -> Value:
     return m.join(items, node) if items else m.plain(node)
 
 
-def _runs_code(source: Value) -> bool:
+def runs_code(source: Value) -> bool:
     if isinstance(source, Lazy | Generator):
         return True
-    return isinstance(source, Stream) and source.kind != "loader" and any(map(_runs_code, source.parents))
+    return isinstance(source, Stream) and source.kind != "loader" and any(map(runs_code, source.parents))
 
 
 @contextmanager
@@ -337,13 +337,15 @@ def item_of(m: Machine, source: Value, node: ast.AST, loop: Loop | None) -> Valu
     if loop is None and not source.is_object and over(source) is not Over.LOADER:
         return heap.member(m, source, ANY, node, may_change=False)
     item = Item(m.here(node), view(m, source, node), loop)
-    if isinstance(source, Network) and source.layer in layers.CONTAINERS:
+    # A slice of a list of layers is one too.
+    wholes = (each for each in (source, source.subject.home) if isinstance(each, Network))
+    if any(each.layer in layers.CONTAINERS for each in wholes):
         item.take_role(Role.MODULE)
     return item
 
 
 def _item_of_stream(m: Machine, stream: Stream, node: ast.AST, loop: Loop | None) -> Value:
-    position = Counter(m.here(node), loop) if loop else m.plain(node)
+    position = Counter(m.here(node), loop) if loop else m.plain(node, *stream.arguments.positional)
     if stream.kind == "range":
         return position
     if stream.kind == "items" and isinstance(table := stream.parents[0], Container):

@@ -21,7 +21,14 @@ from torchmemlint.analysis.values.data import (
     either,
     leaves,
 )
-from torchmemlint.analysis.values.objects import Container, ForwardHook, Function, Instance, Network
+from torchmemlint.analysis.values.objects import (
+    Container,
+    ForwardHook,
+    Function,
+    Instance,
+    Network,
+    Optimizer,
+)
 from torchmemlint.analysis.values.trace import Escape, Operation, Store, Trace
 from torchmemlint.project.garbage import track
 from torchmemlint.project.index import Project
@@ -72,6 +79,7 @@ class Machine(ABC):
         self.running: dict[Scope, int] = defaultdict(int)
         self.closures: list[tuple[Function, Value | None]] = []
         self.hooks: dict[Value, list[ForwardHook]] = {}
+        self.caches: dict[Scope, Container] = {}
         self.summaries: dict[Hashable, Callable[[Arguments, ast.AST], Value]] = {}
         # Counts what a call does besides giving a result.
         self.oldest_written = 0
@@ -163,7 +171,10 @@ class Machine(ABC):
                 return None if parts[0] is None else not parts[0]
             decisive = value.kind == "any"
             return decisive if decisive in parts else None if None in parts else not decisive
-        return True if isinstance(value, Function) or (type(value) is Network and not value.layer) else None
+        has_no_length = isinstance(value, Function | Optimizer) or (
+            type(value) is Network and not value.layer
+        )
+        return has_no_length or None
 
     def refine(self, value: Value) -> Value:
         """What is left of `value` under the conditions that hold here."""

@@ -243,6 +243,11 @@ def call_method(m: Machine, module: Value, name: str, arguments: Arguments, node
             m.here(node), "weights" if name in layers.WEIGHT_METHODS else "modules", (module,), Over.PARTS
         )
         return Stream(m.here(node), "enumerate", (parts,), Over.PARTS) if name.startswith("named_") else parts
+    if name == "get_submodule":
+        part = heap.member(m, module, (name, constant(arguments.get(0, "target"))), node, may_change=False)
+        module.take_role(Role.MODULE)
+        part.take_role(Role.MODULE)
+        return part
     if name in ("eval", "train") and _takes_a_mode(name, arguments):
         module.take_role(Role.MODULE)
         set_state(m, module, TRAINING, Const(False) if name == "eval" else first or Const(True), node)
@@ -267,6 +272,9 @@ def call_method(m: Machine, module: Value, name: str, arguments: Arguments, node
         _register(m, module, arguments, node)
     elif name == "apply" and _may_freeze(arguments.get(0, "fn")):
         set_state(m, module, FROZEN, m.plain(node), node)
+    elif name == "apply" and isinstance(first, Function) and first.scope.uses.called & layers.HOOK_METHODS:
+        parts = Stream(m.here(node), "modules", (module,), Over.PARTS)
+        m.call(first, Arguments([m.item_of(parts, node)]), node)
     elif name not in layers.QUIET_METHODS:
         return None
     return module

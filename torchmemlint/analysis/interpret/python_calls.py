@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 from torchmemlint.analysis.interpret import containers, heap, loops, networks, objects, operators, tensors
@@ -32,7 +32,6 @@ from torchmemlint.analysis.values.objects import (
     Function,
     Generator,
     Instance,
-    Lazy,
     Network,
     Partial,
     RecordType,
@@ -130,6 +129,8 @@ def _collection(m: Machine, path: str, source: Value | None, arguments: Argument
     source = arguments.get(0, "iterable") if not path.startswith("queue.") else None
     if isinstance(source, Stream) and source.kind in ("weights", "modules"):
         return source
+    if isinstance(source, Container) and source.kind == "dict" and path not in python.ORDERED:
+        return heap.some_of(m, kind, [loops.any_key(m, source, node)], node)
     limit = arguments.get(0, "maxsize") if path.startswith("queue.") else arguments.get(1, "maxlen")
     if not integer(limit):
         made = containers.collect(m, kind, [source] if source else [], node)
@@ -168,6 +169,7 @@ def _count(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Str
 def _range(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Stream:
     bounds = arguments.positional
     stream = Stream(m.here(node), "range", ())
+    stream.arguments = arguments
     numbers = [number for number in map(integer, bounds) if number is not None]
     if len(numbers) == len(bounds) and 0 < len(numbers) < 4 and 0 not in numbers[2:]:
         stream.count = len(range(*(max(-(2**61), min(number, 2**61)) for number in numbers)))
@@ -212,7 +214,7 @@ def _enumerate(m: Machine, first: Value, arguments: Arguments, node: ast.AST) ->
     return Stream(m.here(node), "enumerate", (first,))
 
 
-@_handles("itertools.chain")
+@_handles("itertools.chain heapq.merge")
 def _chain(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
     if arguments.starred:
         return _some_of(m, [*arguments.positional, arguments.starred], node)
@@ -237,19 +239,15 @@ def _some_of(m: Machine, sources: list[Value], node: ast.AST) -> Value:
     return stream
 
 
-@_handles("map")
-def _map(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
-    frame = m.frame
+@_handles("random.choice")
+def _choice(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value | None:
+    return loops.some_item_of(m, first, node) if first.is_object else None
 
-    def make(row: Sequence[Value]) -> Value:
-        context = m.context.copy()
-        context.frame = frame
-        with m.within(context):
-            return m.call(first, Arguments(list(row)), node)
 
-    lazy = Lazy(m.here(node), tuple(arguments.positional[1:]), make)
-    lazy.put(first)
-    return lazy
+@_handles("random.sample random.choices")
+def _sample(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value | None:
+    item = _choice(m, first, arguments, node)
+    return item and heap.some_of(m, "list", [item], node)
 
 
 @_handles("next")
@@ -331,23 +329,6 @@ def _number(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Va
 @_handles("len")
 def _length(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
     return m.plain(node, first, name="len")
-
-
-@_handles("functools.reduce")
-def _reduce(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value | None:
-    source = arguments.get(1)
-    if source is None:
-        return None
-    items = _each_of(m, containers.collect(m, "list", [source], node), node)
-    result, *others = [*arguments.positional[2:], *items] or [Const(None)]
-    for item in others or items:
-        result = m.call(first, Arguments([result, item]), node)
-    return result
-
-
-@_handles("functools.partial")
-def _partial(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
-    return Partial(m.here(node), first, arguments.after(1))
 
 
 @_handles("copy.deepcopy")

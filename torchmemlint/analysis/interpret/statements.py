@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import zip_longest
 from typing import Any
 
 from torchmemlint.analysis.interpret import (
@@ -52,6 +53,8 @@ from torchmemlint.knowledge import conventions, libraries
 from torchmemlint.project.trees import dotted, last_name
 from torchmemlint.project.work import walk
 
+_CONVERSIONS = frozenset({"append", "cpu", "detach", "float", "item", "numpy", "tolist"})
+
 
 def assign(m: Machine, target: ast.expr, value: Value) -> None:
     m.frame.seen[target] = value
@@ -71,7 +74,8 @@ def assign(m: Machine, target: ast.expr, value: Value) -> None:
 
 
 def _store_attribute(m: Machine, owner: Value, target: ast.Attribute, value: Value) -> None:
-    if target.attr == "requires_grad":
+    # A module has no such setting, and ignores it.
+    if target.attr == "requires_grad" and not isinstance(owner, Network):
         networks.set_requires_grad(m, owner, value, target)
     elif target.attr == "forward" and isinstance(owner, Network):
         # The new one is not followed, and may turn gradients off.
@@ -102,6 +106,7 @@ def _unpack(m: Machine, value: Value, target: ast.Tuple | ast.List) -> list[Valu
         rows = [_unpack(m, leaf, target) for leaf in fitting]
         if rows:
             return [m.join(list(column), target) for column in zip(*rows, strict=True)]
+    value = containers.drained(m, value, target) if star < size else value
     known = loops.elements(m, value, target) if value.is_object else None
     if known is not None and len(known) == size and star == size:
         return known
@@ -267,13 +272,33 @@ def _try(m: Machine, node: ast.Try) -> None:
         else:
             branches.branch(m, m.plain(node), run_first, lambda: handle(rest[1:]), node)
 
-    if handlers:
-        branches.attempt(m, lambda: m.run([*node.body, *node.orelse]), lambda: handle(handlers), node)
-    else:
+    def run_body() -> None:
         m.run([*node.body, *node.orelse])
+
+    if handlers and (tried := _tried_as_tensor(node)):
+        is_tensor = m.call(External("torch.is_tensor"), Arguments([m.evaluate(tried)]), node)
+        branches.branch(m, is_tensor, run_body, lambda: handle(handlers), node)
+    elif handlers:
+        branches.attempt(m, run_body, lambda: handle(handlers), node)
+    else:
+        run_body()
     how, m.exit = m.exit, None
     m.run(node.finalbody)
     m.exit = m.exit or how
+
+
+def _tried_as_tensor(node: ast.Try) -> ast.expr | None:
+    """`try: return value.item()` fails only for what is no tensor."""
+    calls = [each for statement in node.body for each in walk(statement) if isinstance(each, ast.Call)]
+    if len(node.body) > 1 or any(last_name(each.func) not in _CONVERSIONS for each in calls):
+        return None
+    for call in calls:
+        match call:
+            case ast.Call(ast.Name(), [ast.Name() as tried]) | ast.Call(
+                ast.Attribute(ast.Name() as tried), []
+            ):
+                return tried
+    return None
 
 
 def _match(m: Machine, node: ast.Match) -> None:
@@ -281,9 +306,7 @@ def _match(m: Machine, node: ast.Match) -> None:
 
     def try_cases(cases: list[ast.match_case]) -> None:
         def run_first() -> None:
-            for pattern in walk(cases[0].pattern):
-                if name := getattr(pattern, "name", None):
-                    names.store(m, name, Unknown(m.here(pattern), (subject,), Link.MAYBE), pattern)
+            _capture(m, cases[0].pattern, subject)
             m.run(cases[0].body)
 
         if cases:
@@ -293,8 +316,28 @@ def _match(m: Machine, node: ast.Match) -> None:
     try_cases(node.cases)
 
 
+def _capture(m: Machine, pattern: ast.pattern, value: Value) -> None:
+    """Bind a pattern's names to the parts of `value` that they stand for."""
+    match pattern:
+        case ast.MatchMapping(keys) if isinstance(value, Container):
+            parts = [heap.load(m, value, m.evaluate(key), pattern) for key in keys]
+        case ast.MatchClass(patterns=[], kwd_attrs=attributes):
+            parts = [m.attribute(value, name, pattern) for name in attributes]
+        case ast.MatchAs() | ast.MatchOr():
+            parts = [value]
+        case _:
+            parts = []
+    inner = [each for each in ast.iter_child_nodes(pattern) if isinstance(each, ast.pattern)]
+    for each, part in zip_longest(inner, parts[: len(inner)]):
+        _capture(m, each, part or Unknown(m.here(pattern), (value,), Link.MAYBE))
+    if name := getattr(pattern, "name", None):
+        names.store(m, name, m.refine(value), pattern)
+
+
 def _fits(m: Machine, subject: Value, case: ast.match_case) -> Value:
     match case:
+        case ast.match_case(ast.MatchAs(ast.pattern() as named), guard=None):
+            return _fits(m, subject, ast.match_case(named, None, case.body))
         case ast.match_case(ast.MatchClass(cls, patterns=[], kwd_patterns=[]), guard=None):
             return m.call(External("builtins.isinstance"), Arguments([subject, m.evaluate(cls)]), cls)
         case ast.match_case(ast.MatchAs(pattern=None), guard=None):
@@ -323,7 +366,7 @@ def _decorated(m: Machine, function: Value, node: ast.FunctionDef | ast.AsyncFun
             own = (each for each in top.children if each.name == name) if name in top.bindings else ()
             if any(scope.adds_to_outside for each in own for scope in each.descendants()):
                 result = m.call(m.evaluate(decorator), Arguments([function]), decorator)
-                return result if isinstance(result, Function) else function
+                return result if isinstance(result, Function | Instance) else function
     return function
 
 

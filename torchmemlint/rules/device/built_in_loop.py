@@ -45,6 +45,7 @@ from torchmemlint.analysis.flow.steps import Step, repetition
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
 from torchmemlint.analysis.values.objects import Network, Optimizer, Stream
 from torchmemlint.analysis.values.trace import Operation
+from torchmemlint.knowledge.torch_layers import CONTAINERS
 from torchmemlint.rules.rule import Rule
 
 # As in `nn.Linear(2, 1)`, which only illustrates something.
@@ -100,9 +101,8 @@ class BuiltInLoop(Rule):
     def _is_fresh_layer(self, layer: Network, step: Loop) -> bool:
         """It is run with weights of its own, which come from nowhere else and go to no optimizer."""
         parts = [each for each in parts_of(layer) if isinstance(each, Network)]
-        has_weights = any(
-            not each.cls and each.has_weights and each.path != "copy.deepcopy" for each in parts
-        )
+        new = (each for each in parts if each.born > step.start and each.layer not in CONTAINERS)
+        has_weights = any(not each.cls and each.has_weights and each.path != "copy.deepcopy" for each in new)
         is_loaded = any(each.receiver is layer for each in self.flow.trace.named("load_state_dict"))
         is_filled = is_loaded or any({"weight", "bias"} & each.cells.keys() for each in parts)
         is_kept = layer.home is not None or any(isinstance(each, Stream) for each in layer.users)

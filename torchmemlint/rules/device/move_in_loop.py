@@ -112,7 +112,8 @@ class MoveInLoop(Rule):
             return
         given = {dotted(each) for each in self.syntax.walk(*(each.value for each in node.args))}
         is_unconditional = move.site.statement in body_of(step) and move.site.context.guards == step.guards
-        has_inner_steps = any(flow.steps.of(each.site) is not step for each in flow.steps.models_run_in(step))
+        calls_of_each_round = (e for e in flow.steps.models_run_in(step) if not e.site.conditions(step))
+        has_inner_steps = any(flow.steps.of(each.site) is not step for each in calls_of_each_round)
         self.report(
             node,
             f"{self.quoted(moved)} is moved to the device again at every step",

@@ -62,7 +62,7 @@ from torchmemlint.knowledge.libraries import registers_hooks, vision
 from torchmemlint.project.modules import Scope
 from torchmemlint.project.work import reachable
 from torchmemlint.rules.patterns import receiver
-from torchmemlint.rules.rule import Rule
+from torchmemlint.rules.rule import Report, Rule
 from torchmemlint.settings import AnalysisOptions
 
 _COLLECTS = ("append", "extend")
@@ -108,7 +108,10 @@ class HookNotRemoved(Rule):
             is_managed or flow.reach.is_lost_sight_of(hooking.result) or _is_removed(site)
         )
         if is_left and (step := flow.steps.of(site)) and self._repeats_on(module, site, step):
-            self._report_repeats(node, step, YES, mark(site, "the hook is registered here"))
+            report = self._report_repeats(node, step, YES, mark(site, "the hook is registered here"))
+            # One `remove()` in a helper serves all its callers.
+            report.causes.append((self.code, site.node))
+            report.aside = "this registers one too"
         elif is_dropped and flow.is_at(node, site) and _is_borrowed(module, site.frame):
             collects = any(each.uses.called.intersection(_COLLECTS) for each in _code_of(hooking))
             self.report(
@@ -165,9 +168,9 @@ class HookNotRemoved(Rule):
         if step and registers_hooks(building.name) and not is_released and not building.site.conditions(step):
             self._report_repeats(node, step, maybe("its finaliser may remove the hooks, if nothing holds it"))
 
-    def _report_repeats(self, node: cst.Call, step: Loop, when: Answer, *trail: Mark) -> None:
+    def _report_repeats(self, node: cst.Call, step: Loop, when: Answer, *trail: Mark) -> Report:
         message = "one more hook is registered at every step, and none is removed"
-        self.report(node, message, when=when, step=step, trail=[repetition(step), *trail])
+        return self.report(node, message, when=when, step=step, trail=[repetition(step), *trail])
 
     def check_cycle(self, node: cst.Call, hooking: Operation) -> None:
         """An object keeps a live output, whose graph holds the object's own backward hook."""

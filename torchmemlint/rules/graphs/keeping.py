@@ -16,7 +16,7 @@ from torchmemlint.analysis.flow.mentions import mentions_anywhere, mentions_in
 from torchmemlint.analysis.flow.questions import Flow, anchor
 from torchmemlint.analysis.flow.steps import Step, during, repetition
 from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
-from torchmemlint.analysis.values.data import Member, leaves
+from torchmemlint.analysis.values.data import Member, Result, leaves
 from torchmemlint.analysis.values.objects import Container
 from torchmemlint.findings import Edit, Fix, Level
 from torchmemlint.knowledge.libraries import accelerate
@@ -43,6 +43,7 @@ _COSTS: dict[Fate, tuple[Level, str]] = {
 }
 # Causes that one rule's finding explains for another. They may come with the loop where it happens.
 GRADIENTS_ON, SHARED_GRAPH = "gradients are on", "a module carries a graph from step to step"
+_UNNAMED_HOLDERS: dict[type, str] = {cst.Call: "this call", cst.Return: "the function's cache"}
 SMALL_GRAPH = "the model is small, so it matters only with a very large batch"
 
 
@@ -131,6 +132,12 @@ def graded(flow: Flow, keep: Keep, graph: Graph) -> tuple[Level, str]:
     return "warning" if is_bounded and graph.fate is not Fate.RAISES else level, cost
 
 
+def _is_inference(flow: Flow, keep: Keep, graph: Graph) -> bool:
+    """To detach ends the leak, and each call would still record its graph."""
+    is_evaluated = any(isinstance(each, Result) and each.call.in_eval_mode for each in graph.sources)
+    return is_evaluated and graph.fate is Fate.KEPT and not during(flow.trace.backwards, keep.loop)
+
+
 def _is_last_of_a_pass(source: Value, loop: Loop) -> bool:
     """One freed graph for each epoch comes to nothing."""
     inner = (each for each in source.site.loops() if each.start > loop.start)
@@ -189,6 +196,8 @@ class KeepingRule(Rule):
     ) -> Report:
         flow, (level, cost) = self.flow, graded(self.flow, keep, graph)
         statement = graph.blamed.statement
+        if _is_inference(flow, keep, graph):
+            help += ", and run the model under `torch.no_grad()`, as it is in eval mode"
         report = self.report(
             node,
             message,
@@ -259,7 +268,7 @@ class KeepingRule(Rule):
         """The message for a total or a container."""
         subject = self.quoted(holder)
         if holder is None or dotted(holder) == "self":
-            subject = "this call" if isinstance(node, cst.Call) else "this comprehension"
+            subject = _UNNAMED_HOLDERS.get(type(node), "this comprehension")
         what = f"every step's {self.quoted(terms[0])}" if terms else "every step"
         return f"{subject} keeps the autograd graph of {what}"
 

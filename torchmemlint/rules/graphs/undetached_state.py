@@ -93,7 +93,8 @@ class UndetachedState(KeepingRule):
         """One statement may carry several states on, as in `h, c = cell(x, (h, c))`."""
         holder = self._target(node, keep)
         state = self._named(holder, keep)
-        what = f"each entry of {state}" if self._is_an_entry(node, keep) else state
+        what = f"each tensor in {state}" if _is_a_record(keep) or _is_tuple(keep.holder) else state
+        what = f"each entry of {state}" if self._is_an_entry(node, keep) else what
         report = self.report_graph(
             node,
             keep,
