@@ -73,6 +73,8 @@ def uses_of(body: Iterable[ast.AST]) -> Uses:
                 uses.called.add(node.func.attr)
             elif type(node.func) is ast.Name:
                 uses.called.add(node.func.id)
+                if node.func.id == "getattr":
+                    uses.attributes.update(str(e.value) for e in node.args[1:2] if type(e) is ast.Constant)
             pending.append(node.func)
             pending += node.args
             for keyword in node.keywords:

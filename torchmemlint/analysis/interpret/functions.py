@@ -22,6 +22,7 @@ from torchmemlint.analysis.values.data import (
 )
 from torchmemlint.analysis.values.entries import Entries
 from torchmemlint.analysis.values.objects import (
+    Class,
     Container,
     External,
     Function,
@@ -352,7 +353,7 @@ def _mentioned_by_decorators(m: Machine, function: Function) -> set[str]:
     for decorator in _decorators(m, function):
         if isinstance(decorator, External):
             mentioned.add(decorator.path.rpartition(".")[2])
-        elif isinstance(decorator, Function):
+        elif isinstance(decorator, Function | Class):
             mentioned.discard(decorator.scope.name)
             for scope in decorator.scope.descendants():
                 mentioned |= scope.uses.attributes | scope.uses.names

@@ -281,15 +281,15 @@ def _first_use(
 ) -> Cell | None:
     """A cell for an entry that is read before the run has stored it, as an earlier round may have."""
     others = container.members() if key is ANY else container.loose()
+    if container.default and (chosen := container.cells.get(ANY)) and chosen.value:
+        # It may be the entry that an unknown key has made.
+        others.append(chosen.value)
     objects = [each for each in others if each.is_object]
     loop = m.context.loop
     if objects:
         value = m.join(objects, node)
     elif container.default is not None and not (key is ANY and others):
         value = _made_by_default(m, container, node)
-        if ANY in container.cells:
-            # It may be the entry that an unknown key has made.
-            value.fetched_from += (container,)
     elif loop and container.born < loop.start and (default or others or _is_updated(m, container)):
         value = default or (m.join(others, node) if others else Const(0))
         adopt(container, value)
@@ -350,6 +350,9 @@ def _may_reset_an_entry(m: Machine, table: Value, value: Value) -> bool:
 
 def store_at(m: Machine, owner: Value, name: Hashable, value: Value, node: ast.AST) -> None:
     _adopt_if_first_use(m, owner, value)
+    if isinstance(value, Container) and value.born < value.site.time and cell_of(owner, name).value is None:
+        # The later rounds find it there.
+        cell_of(owner, name).value = value
     if value.is_object and value.home is None and value is not owner:
         value.home = owner
     note_new_tail(m, cell_of(owner, name), value, node)
@@ -489,10 +492,22 @@ def drop(m: Machine, holder: Value, key: Value | None, node: ast.AST) -> None:
     for each in holders(m, holder, node):
         is_table = isinstance(each, Container) and each.kind == "dict"
         name = key_of(key) if key and is_table else ANY
-        if name is not ANY and name in each.cells:
-            m.write(each.cells[name], None, node)
+        if _empties(m, each, key):
+            drop_all(m, each, node)
+        elif name is not ANY and name in each.cells:
+            _drop_entry(m, each.cells[name], node)
         elif name is ANY:
             keep_last(m, each, _length_tested(m), node)
+
+
+def _empties(m: Machine, holder: Value, key: Value | None) -> bool:
+    """A loop drops each of a table's keys, or goes on for as long as it has any."""
+    loop = m.context.loop
+    if loop is None or not (isinstance(holder, Container) and holder.kind == "dict"):
+        return False
+    if isinstance(loop.node, ast.While):
+        return m.frame.seen.get(loop.node.test) is holder
+    return key is not None and goes_through_all(holder, key) and not m.here(loop.node).conditions(loop)
 
 
 def keep_last(m: Machine, holder: Value, count: int | None, node: ast.AST) -> None:
@@ -508,8 +523,21 @@ def drop_all(m: Machine, holder: Value, node: ast.AST) -> None:
     for each in holders(m, holder, node):
         m.trace.drops.append(Drop(m.here(node), each))
         for cell in list(each.cells.values()) if isinstance(each, Container) else ():
-            m.write(cell, None, node)
+            _drop_entry(m, cell, node)
         _set_rest(m, each, Entries(m.here(node)))
+
+
+def _drop_entry(m: Machine, cell: Cell, node: ast.AST) -> None:
+    """In a table that outlives the round, the next use of the key starts afresh."""
+    table, entry, loop = cell.owner, cell.value, m.context.loop
+    if not (
+        isinstance(table, Container) and table.kind == "dict" and entry and loop and table.born < loop.start
+    ):
+        m.write(cell, None, node)
+    elif table.default:
+        m.write(cell, m.call(table.default, Arguments(), node), node)
+    else:
+        m.write(cell, allocate(m, entry.kind, {}, node) if isinstance(entry, Container) else Const(0), node)
 
 
 def _length_tested(m: Machine) -> int | None:

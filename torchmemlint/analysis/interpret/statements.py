@@ -218,6 +218,8 @@ def _enter(m: Machine, manager: Value, node: ast.expr, leaving: ExitStack) -> Va
             Const(site.grad) if site.grad is not None else m.plain(node) for site, _ in yields
         ]
         entered, mode = (yields[0][1], m.join(modes, node)) if yields else (Unknown(m.here(node)), None)
+    elif _extends_a_switch(m, manager):
+        mode = Const(False)
     elif isinstance(manager, Instance) and (method := objects.known_attribute(m, manager, "__enter__", node)):
         entered, mode = m.call(method, Arguments(), node), m.grad.value
         if finish := objects.known_attribute(m, manager, "__exit__", node):
@@ -236,6 +238,11 @@ def _enter(m: Machine, manager: Value, node: ast.expr, leaving: ExitStack) -> Va
         m.set(m.grad, mode, m.clock)
         leaving.callback(m.set, m.grad, before, m.clock)
     return entered
+
+
+def _extends_a_switch(m: Machine, manager: Value) -> bool:
+    bases = objects.ancestry(m, manager.cls).external if isinstance(manager, Instance) and manager.cls else []
+    return any(path.rpartition(".")[2] in conventions.GRAD_SWITCHES for path in bases)
 
 
 def _mode_chosen(m: Machine, manager: Value, node: ast.expr) -> Value:

@@ -123,6 +123,8 @@ def _autograd(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Val
         return tensors.derive(m, name, Effect.KEEPS, [weights, *arguments.after(2).values()], node)
     if path == "torch.utils.checkpoint.checkpoint":
         return m.call(first, Arguments(arguments.positional[1:], starred=arguments.starred), node)
+    if name == "checkpoint_sequential" and (batch := arguments.get(2, "input")):
+        return m.call(first, Arguments([batch]), node)
     return None
 
 
