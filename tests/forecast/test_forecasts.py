@@ -261,3 +261,45 @@ def test_wrong_usage(capfd, arguments, complaint):
     with pytest.raises(SystemExit) as stopped:
         main(["forecast", *arguments])
     assert stopped.value.code == 2 and complaint in capfd.readouterr().err
+
+
+UNET = """
+    from functools import partial
+    from torch import nn
+    from torch.utils.checkpoint import checkpoint
+
+    class Block(nn.Sequential):
+        def __init__(self, inputs, size):
+            convolutions = (nn.Conv3d(it, size, 3, padding=1) for it in (inputs, size))
+            norm = partial(nn.InstanceNorm3d, size, affine=True)
+            super().__init__(*(it for layer in convolutions for it in (layer, norm(), nn.LeakyReLU())))
+
+    down = nn.ModuleList([Block(1, 32), Block(32, 64), Block(64, 128), Block(128, 256)])
+    up = nn.ModuleList([Block(384, 128), Block(192, 64), Block(96, 32)])
+    net = nn.ModuleList([down, up, nn.Conv3d(32, 4, 1)]).cuda()
+    for block in (*down, *up) if "checkpointing" in sys.argv else ():
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+    def predict(x):
+        skips = []
+        for block in down[:-1]:
+            skips.append(block(x))
+            x = nn.functional.max_pool3d(skips[-1], 2)
+        x = down[-1](x)
+        for block in up:
+            x = block(torch.cat([nn.functional.interpolate(x, scale_factor=2), skips.pop()], 1))
+        return net[2](x)
+
+    for _ in range(3):
+        with torch.autocast("cuda", enabled="mixed precision" in sys.argv):
+            labels = torch.zeros(1, 192, 192, 192, dtype=torch.long, device="cuda")
+            loss = nn.functional.cross_entropy(predict(labels[None].float()), labels)
+        loss.backward()
+"""
+
+
+def test_a_set_leaves_room_for_the_fragments_of_the_changed_program(tmp_path):
+    plan = forecast(tmp_path, write(tmp_path, UNET), gpu="t4").report["advice"]["plan"]
+    assert (
+        forecast(tmp_path, "train.py", *(it["kind"] for it in plan["remedies"]), gpu="t4").verdict == "fits"
+    )

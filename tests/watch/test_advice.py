@@ -901,3 +901,20 @@ def test_the_samples_that_a_loader_joins_shrink_with_its_batch():
 
     remedy = kinds(advised(lambda: program(256)))["evaluation batch"]
     assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: program(128)), rel=0.05)
+
+
+def test_a_peak_in_a_later_batch_may_be_where_the_first_batch_has_no_gradients_yet():
+    def program(rows, parts):
+        layers = nn.ModuleList(nn.Sequential(nn.Linear(400, 400), nn.Tanh()) for _ in range(8))
+        optimizer = torch.optim.Adam(layers.parameters(), fused=True)
+        for _ in range(2):
+            for _ in range(parts):
+                x = torch.randn(rows, 400)
+                for layer in layers:
+                    x = checkpoint(layer, x, use_reentrant=False)
+                x.mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    remedy = kinds(advised(lambda: program(360, 2)))["batch"]
+    assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: program(180, 4)), rel=0.03)

@@ -13,11 +13,13 @@ from torchmemlint.measure.forecast.programs import Outcome, forecast_program
 from torchmemlint.measure.forecast.results import Forecast
 from torchmemlint.measure.forecast.varying import vary
 from torchmemlint.measure.processes import LaunchError, with_python
-from torchmemlint.measure.trial import Trial, memory_limit
+from torchmemlint.measure.trial import GRACE_SECONDS, Trial, memory_limit
 from torchmemlint.measure.units import size
 from torchmemlint.runtime.watch.options import DEFAULT_GROWTH, Options, least_growth
 
 _UNSURE = 3
+# Of the time that a run may take.
+_SHARE_TO_END_A_STEP = 0.2
 _MAY_BE_OUR_FAULT = (
     "made-up values had decided a size or a branch by then, as at {}. If the program works on a real GPU, it "
     "needs real values and cannot be simulated; use `torchmemlint watch` there, or on the CPU"
@@ -64,8 +66,10 @@ def _forecast(arguments: argparse.Namespace) -> Outcome:
     command = with_python(arguments.command, arguments.python)
     max_growth = DEFAULT_GROWTH if arguments.max_growth is None else arguments.max_growth
     options = Options(arguments.steps, least_growth(max_growth), exact_peak=True)
+    grace = min(GRACE_SECONDS, arguments.timeout * _SHARE_TO_END_A_STEP)
     trial = Trial(
-        timeout=arguments.timeout,
+        grace=grace,
+        timeout=arguments.timeout - grace,
         memory_limit=memory_limit(),
         card=arguments.gpu,
         allows_network=arguments.allow_network,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torchmemlint.cli.run_options import add_limits, add_outputs, card, count, parse_with_command
 
-_SECONDS = 120
+_SECONDS = 150
 
 
 class Placeholder(NamedTuple):

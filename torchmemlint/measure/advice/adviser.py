@@ -5,24 +5,34 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from torchmemlint.measure.advice import batches, kernels, layers, lifetimes, optimizers, precision, sequences
+from torchmemlint.measure.advice import (
+    attention,
+    batches,
+    chunking,
+    layers,
+    lifetimes,
+    optimizers,
+    precision,
+    sequences,
+)
 from torchmemlint.measure.advice.changes import Change, Run, recorded_phase
+from torchmemlint.measure.advice.fragments import reserved_for
 from torchmemlint.measure.advice.timeline import LASTING, Block, Timeline, peak_of
 from torchmemlint.measure.watch.places import place
-from torchmemlint.measure.watch.results import Advice, Peak, Plan, Remedy
+from torchmemlint.measure.watch.results import Advice, Aim, Peak, Plan, Remedy
 from torchmemlint.settings.sizes import parse_size
 
 # In the order in which they are applied. Each gives its variants, from the mildest.
 _REMEDIES = (
     lifetimes.dead_tensors,
     precision.mixed_precision,
-    kernels.fused_attention,
-    kernels.fused_attention_in_inference,
+    attention.fused_attention,
+    attention.fused_attention_in_inference,
     precision.half_precision,
-    kernels.chunked_loss,
+    chunking.chunked_loss,
     lifetimes.no_grad,
     layers.freezing,
     layers.checkpointing,
@@ -37,8 +47,8 @@ _REMEDIES = (
 )
 # Among those that change learning alike: first what costs nothing, then time, then work on the model's code.
 _INTRUSIVENESS = (
-    *("dead tensor", "no_grad", "copied slices", "fused optimizer", "results off the device"),
-    *("evaluation batch", "reduced logits"),
+    *("dead tensor", "no_grad", "copied slices", "fused optimizer", "reduced logits"),
+    *("results off the device", "evaluation batch"),
     *("fused attention", "batch", "checkpointing", "chunked loss", "mixed precision", "half precision"),
     *("leaner optimizer", "freezing", "shorter sequences"),
 )
@@ -51,6 +61,8 @@ _LEAST_SHARE, _LEAST_BYTES = 0.05, 1_000_000
 _MOST_STRETCH = 0.25
 # A plan must fit by this share, which is about the replay's usual error.
 _MARGIN = 0.03
+# At a set that leaves room for its own fragments. Each takes a replay through the allocator.
+_MOST_TRIES = 4
 # A block with less than this share of a peak, such as a scalar, says nothing of what the program was doing.
 _NEGLIGIBLE = 0.001
 
@@ -158,12 +170,37 @@ class _Replay:
     def advice(self, peak: int, limit: int | None) -> Advice:
         remedies = [self.remedy(it[0], peak, self.peak_with(it[:1])) for it in self.variants]
         worthwhile = (it for it in remedies if it.saved_bytes >= max(peak * _LEAST_SHARE, _LEAST_BYTES))
-        plan = None if limit is None else _plan(self, peak, limit)
-        roomier = None if self._run.aim is None else _plan(self, peak, self._run.aim)
-        # Room for a doubt is not worth a change in what the model learns.
-        if roomier and roomier.fits and _harm(roomier) <= _harm(plan):
-            plan = roomier
+        steps = None if limit is None or peak <= limit else _chosen(self, limit)
+        if self._run.aim:
+            steps = self._with_more_room(steps, peak, self._run.aim)
+        plan = None if steps is None else self._plan(steps, peak, limit or peak)
         return Advice(limit, tuple(sorted(worthwhile, key=lambda it: -it.saved_bytes)), plan)
+
+    def _with_more_room(self, steps: list[Change] | None, peak: int, aim: Aim) -> list[Change] | None:
+        """Room for a doubt is not worth any change in what the model learns, and fragments a slight one."""
+        if aim.peak_bytes and peak > aim.peak_bytes:
+            roomier = _chosen(self, aim.peak_bytes)
+            if roomier and self.peak_with(roomier) <= aim.peak_bytes and _harm(roomier) <= _harm(steps or []):
+                steps = roomier
+        if not (steps and aim.reserved_bytes):
+            return steps
+        roomier = steps
+        for _ in range(_MOST_TRIES):
+            reserved = max(reserved_for(it, aim.allocator_limit) for it in self._changed(roomier))
+            if reserved <= aim.reserved_bytes * (1 - _MARGIN):
+                return roomier
+            roomier = _chosen(self, round(self.peak_with(roomier) * min(aim.reserved_bytes / reserved, 1)))
+            if _harm(roomier) > max(_harm(steps), _LEARNING.index("slightly")):
+                break
+        return steps
+
+    def _plan(self, steps: list[Change], peak: int, limit: int) -> Plan:
+        if (lowest := min(self.peak_with(steps), peak)) > limit or not steps:
+            return Plan((), lowest, fits=False)
+        remedies = []
+        for count, change in enumerate(steps, 1):
+            remedies.append(self.remedy(change, peak, peak := self.peak_with(steps[:count])))
+        return Plan(tuple(remedies), peak, fits=True)
 
     def remedy(self, change: Change, before: int, after: int) -> Remedy:
         caveat = change.caveat
@@ -172,7 +209,7 @@ class _Replay:
         if needs_a_graph and any(after <= it * (1 + _MARGIN) for it in evaluations):
             caveat = "; ".join(filter(None, (caveat, _AT_MOST)))
         words = change.kind, change.title, change.setting, change.at, change.changes_learning, caveat
-        return Remedy(*words, before - after, after)
+        return Remedy(*words, before - after, after, self._run.trains)
 
     def peak_with(self, changes: Sequence[Change]) -> int:
         key = frozenset(changes)
@@ -183,12 +220,14 @@ class _Replay:
     def _replayed(self, changes: Sequence[Change]) -> int:
         loading = math.prod(change.loading_share for change in changes)
         peaks = [round(it.bytes * (loading if it.phase == "loading" else 1)) for it in self._unexplained]
+        return max((*peaks, *(round(peak_of(blocks)) for blocks in self._changed(changes))), default=0)
+
+    def _changed(self, changes: Sequence[Change]) -> Iterator[list[Block]]:
         for timeline in self._run.timelines:
             blocks = timeline.blocks
             for change in sorted(changes, key=lambda it: self._order.index(it.kind)):
                 blocks = change.transform(timeline, blocks)
-            peaks.append(round(peak_of(blocks)))
-        return max(peaks, default=0)
+            yield blocks
 
 
 def _reach(run: Run, peak: Peak) -> bool:
@@ -198,9 +237,7 @@ def _reach(run: Run, peak: Peak) -> bool:
     total, time = timeline.highest(phase) if timeline else (0, 0)
     if not timeline or not total:
         return False
-    gradients = sum(block.size for block in timeline.alive_at(time) if block.role == "gradients")
-    if peak.parts["gradients"] - gradients > (peak.bytes - total) / 2 > peak.bytes * _MARGIN / 2:
-        # The program accumulates, and its peak is in a later batch of a step than the timeline has.
+    if _is_in_a_later_batch(peak, timeline):
         timeline.blocks = batches.with_earlier_gradients(timeline, timeline.blocks)
         total, time = timeline.highest(phase)
     alive = timeline.alive_at(time)
@@ -217,6 +254,18 @@ def _reach(run: Run, peak: Peak) -> bool:
     rest = max(peak.bytes - timeline.highest(phase)[0] - piled, 0)
     timeline.blocks = [*timeline.blocks, Block(piled, *span, "piled up"), Block(rest, *span, "other")]
     return True
+
+
+def _is_in_a_later_batch(peak: Peak, timeline: Timeline) -> bool:
+    """Whether the program accumulates, and has gradients at its peak that the timeline lacks there."""
+    phase = recorded_phase(peak)
+    lacking = peak.bytes - timeline.highest(phase)[0]
+    if lacking <= peak.bytes * _MARGIN:
+        return False
+    later = replace(timeline, blocks=batches.with_earlier_gradients(timeline, timeline.blocks))
+    total, time = later.highest(phase)
+    gradients = sum(block.size for block in timeline.alive_at(time) if block.role == "gradients")
+    return peak.parts["gradients"] - gradients > lacking / 2 and abs(peak.bytes - total) < lacking
 
 
 def _stretch(timeline: Timeline, time: float, lacking: float) -> None:
@@ -241,20 +290,19 @@ def _piled_up(run: Run, peak: Peak, alive: list[Block]) -> float:
     return max(peak.parts["other"] - peak.untraced_bytes - other, 0)
 
 
-def _plan(replay: _Replay, peak: int, limit: int) -> Plan | None:
-    if peak <= limit:
-        return None
+def _chosen(replay: _Replay, limit: int) -> list[Change]:
+    """The least intrusive set that fits, or else all that help."""
     ordered = sorted((it for it in replay.variants if it[0].is_sure), key=lambda it: _intrusiveness(it[0]))
     steps = _enough(replay, ordered, limit)
     while slight := next((it for it in reversed(steps) if _is_not_worth_it(it, steps, replay, limit)), None):
         ordered = [variants for variants in ordered if variants[0].kind != slight.kind]
         steps = _enough(replay, ordered, limit)
-    if (lowest := min(replay.peak_with(steps), peak)) > limit or not steps:
-        return Plan((), lowest, fits=False)
-    remedies = []
-    for count, change in enumerate(steps, 1):
-        remedies.append(replay.remedy(change, peak, peak := replay.peak_with(steps[:count])))
-    return Plan(tuple(remedies), peak, fits=True)
+    for change in steps[::-1]:
+        others = [it for it in steps if it is not change]
+        # A whole change is too much to ask for the last of the margin.
+        if others and replay.peak_with(others) <= limit * (1 - _MARGIN / 2):
+            steps = others
+    return steps
 
 
 def _enough(replay: _Replay, ordered: list[list[Change]], limit: int) -> list[Change]:
@@ -285,8 +333,8 @@ def _is_not_worth_it(change: Change, steps: list[Change], replay: _Replay, limit
     return peak > replay.peak_with([it for it in steps if it is not change]) * (1 - _LEAST_SHARE)
 
 
-def _harm(plan: Plan | None) -> int:
-    return max((_LEARNING.index(it.changes_learning) for it in plan.remedies), default=0) if plan else 0
+def _harm(steps: list[Change]) -> int:
+    return max((_LEARNING.index(it.changes_learning) for it in steps), default=0)
 
 
 def _intrusiveness(change: Change) -> tuple[int, int]:

@@ -10,10 +10,11 @@ from itertools import product
 from typing import NamedTuple
 
 from torchmemlint.measure.advice import losses
-from torchmemlint.measure.advice.changes import Change, Run, has_batch_norm, worded
+from torchmemlint.measure.advice.changes import Change, Run, listed, worded
 from torchmemlint.measure.advice.course import Course
-from torchmemlint.measure.advice.samples import are_compared, are_connected
+from torchmemlint.measure.advice.samples import are_compared, are_connected, are_pooled, is_normed
 from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of, totals
+from torchmemlint.measure.units import size
 from torchmemlint.measure.watch.places import place
 from torchmemlint.measure.watch.results import Learning, Place
 from torchmemlint.runtime.watch.peak.timeline import Call
@@ -43,17 +44,8 @@ def smaller_batch(run: Run) -> Iterator[Change]:
     batch = max((call.batch_size or 0 for call in calls if call.layer == calls[0].layer), default=0)
     if not batch or are_connected(run.training, batch):
         return
-    learning: Learning = "yes"
-    if are_compared(run.training, batch):
-        caveat = "each sample is compared with fewer others"
-    elif has_batch_norm(run.training):
-        caveat = "batch norm sees fewer samples"
-    else:
-        learning, caveat = "no", "not so if the loss compares samples"
-    # A step that failed may not have come to its gradients.
-    if not (
-        course.optimizers or course.has_failed or any(it.role == "gradients" for it in run.training.blocks)
-    ):
+    learning, caveat = _effect(run.training, batch)
+    if not run.trains:
         yield from _without_accumulation(batch, learning, caveat)
         return
     carrying = "; each part carries its own state from step to step" * _carries_state(run.training)
@@ -69,6 +61,20 @@ def smaller_batch(run: Run) -> Iterator[Change]:
             "slightly" if is_uneven and learning == "no" else learning,
             uneven * is_uneven + caveat.replace("not so if", "more so if" if is_uneven else "not so if"),
         )
+
+
+def _effect(timeline: Timeline, batch: int) -> tuple[Learning, str]:
+    course = timeline.course
+    calls = list(course.within(call for call in course.outermost if call.site in course.training_sites))
+    if are_compared(timeline, batch):
+        return "yes", "each sample is compared with fewer others"
+    if any(call.pools_the_batch for call in calls) or is_normed(course, batch):
+        return "yes", "batch norm sees fewer samples"
+    if are_pooled(course, batch):
+        return "yes", "the loss depends on a statistic of the whole batch, and would get each part's"
+    if updating := [course.layers[call.layer].name_of_class for call in calls if call.updates_buffers]:
+        return "slightly", f"the buffers of {listed(updating)} are updated for each part"
+    return "no", "not so if the loss compares samples"
 
 
 def _numbers_of_parts(batch: int) -> list[int]:
@@ -133,9 +139,8 @@ def _where_to_split(timeline: Timeline, share: float) -> str:
     if higher <= lower * _WORTH_MAKING_IN_PARTS:
         return ""
     at = place(course.place(max(made, key=lambda it: (it.born > 0, it.size)).at))
-    return (
-        f"; build or load each part in its turn{f', at {at}' * bool(at)}, since a slice keeps the whole batch"
-    )
+    where = f", at {at}" if at else ""
+    return f"; build or load each part in its turn{where}, which takes {size(higher - lower)} less"
 
 
 def _carries_state(timeline: Timeline) -> bool:
@@ -155,6 +160,7 @@ def smaller_evaluation_batch(run: Run) -> Iterator[Change]:
     if not found or any(are_connected(timeline, found[0].batch) for timeline in run.timelines):
         return
     top = found[0]
+    is_pooled = any(map(_evaluates_by_batch_statistics, run.timelines))
     for smaller in _halves(top.batch):
         share = smaller / top.batch
         left = max(peak_of(_evaluated(share, it, it.blocks)) for it in run.timelines)
@@ -168,8 +174,18 @@ def smaller_evaluation_batch(run: Run) -> Iterator[Change]:
             f"an evaluation batch of {smaller:,} in place of {top.batch:,}",
             "; also ".join(settings.values()),
             partial(_evaluated, share),
-            at=top.at,
+            "slightly" if is_pooled else "no",
+            "batch norm goes by each batch's own statistics there; `eval()` may be missing"
+            if is_pooled
+            else None,
+            top.at,
         )
+
+
+def _evaluates_by_batch_statistics(timeline: Timeline) -> bool:
+    course = timeline.course
+    calls = course.within(call for call in course.outermost if call.site not in course.training_sites)
+    return any(call.pools_the_batch for call in calls)
 
 
 def _evaluations(timeline: Timeline) -> Iterator[_Evaluation]:

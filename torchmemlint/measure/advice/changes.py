@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of
-from torchmemlint.measure.watch.results import Bounded, Growth, Leak, Learning, Peak, Place
+from torchmemlint.measure.watch.results import Aim, Bounded, Growth, Leak, Learning, Peak, Place
 
 Transformation = Callable[[Timeline, list[Block]], list[Block]]
 
 OF_TRANSFORMERS = "transformers.modeling_utils.PreTrainedModel"
-_BATCH_NORM = "torch.nn.modules.batchnorm._BatchNorm"
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,7 @@ class Run:
     leaks: list[Leak]
     bounded: list[Bounded]
     has_backward: bool
-    # A peak below the limit that also leaves room for a forecast's doubts.
-    aim: int | None = None
+    aim: Aim | None = None
 
     @property
     def device(self) -> str:
@@ -57,6 +55,14 @@ class Run:
         """The fullest of those that train, or that were about to when memory ran out."""
         found = [it for it in self.timelines if it.course.backward_of or (it.course.has_failed and it.users)]
         return max(found, key=lambda it: peak_of(it.blocks), default=None)
+
+    @property
+    def trains(self) -> bool:
+        """A backward pass may reach no weight, as in an attack. A step that failed may not have got there."""
+        if not (timeline := self.training):
+            return False
+        has_gradients = any(block.role == "gradients" for block in timeline.blocks)
+        return bool(timeline.course.optimizers) or timeline.course.has_failed or has_gradients
 
     @property
     def has_a_graph(self) -> bool:
@@ -81,8 +87,3 @@ def listed(names: Iterable[str]) -> str:
 def recorded_phase(peak: Peak) -> str | None:
     """A program that trains nothing is evaluating, though gradients may be on."""
     return "training" if peak.unused_graph_bytes else peak.phase
-
-
-def has_batch_norm(timeline: Timeline) -> bool:
-    layers = (timeline.course.layers[call.layer] for call in timeline.course.calls)
-    return any(_BATCH_NORM in layer.bases and layer.is_training for layer in layers)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import starmap
 from operator import attrgetter
@@ -18,6 +18,18 @@ Rows = dict[str, Any]
 
 def elements(node: Node) -> int:
     return math.prod(node.shape)
+
+
+def follow(start: Node, neighbours: Callable[[Node], list[Node]], ends: tuple[str, ...]) -> list[Node]:
+    """The nodes from `start` to one of `ends`, if none in between makes less than `start` does."""
+    chain = [start]
+    while True:
+        near = neighbours(chain[-1])
+        if end := next((node for node in near if node.operation in ends), None):
+            return [*chain, end]
+        if not (large := [node for node in near if elements(node) >= elements(start)]):
+            return []
+        chain.append(large[0])
 
 
 def _call(row: list[Any]) -> Call:
@@ -91,6 +103,12 @@ class Course:
 
     def is_in_backward(self, time: float) -> bool:
         return self.stages[self.stage_at(time)].name == "backward"
+
+    def inputs_of(self, node: Node) -> list[Node]:
+        return [self.nodes[number] for number in node.inputs if number in self.nodes]
+
+    def consumers_of(self, node: Node) -> list[Node]:
+        return [self.nodes[number] for number in self.consumers.get(node.number, ())]
 
     def is_in_a_closure(self, stage: int) -> bool:
         """Lightning's forward and backward passes come inside the optimizer's step, before its own work."""
@@ -178,6 +196,14 @@ class Course:
         index = bisect_right(self.outermost, time, key=attrgetter("began"))
         return self.outermost[index - 1] if index else None
 
+    def within(self, calls: Iterable[Call]) -> Iterator[Call]:
+        """These, and all that they make."""
+        wanted, found = set(calls), set()
+        for index, call in enumerate(self.calls):
+            if call in wanted or call.outer in found:
+                found.add(index)
+                yield call
+
     def own_line(self, call: Call, others: Iterable[Call]) -> int | None:
         """The user's nearest line that leads to a call, and if possible to none of the others."""
         shared = {line for other in others for line in other.callers}
@@ -193,6 +219,11 @@ class Course:
             start = "" if layer.parent is None else found[layer.parent]
             found.append(start + ("[*]" if is_folded else layer.label))
         return found
+
+    def expression(self, layer: int) -> str:
+        """Its path as code."""
+        model, *parts = (self.layers[it] for it in self.lineage(layer))
+        return ("self" if model.is_self else model.label) + "".join(part.label for part in parts)
 
     def lineage(self, layer: int) -> list[int]:
         """From its model down to itself."""

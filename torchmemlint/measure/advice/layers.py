@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from torchmemlint.measure.advice.changes import OF_TRANSFORMERS, Change, Run, has_batch_norm, listed
+from torchmemlint.measure.advice.changes import OF_TRANSFORMERS, Change, Run, listed
 from torchmemlint.measure.advice.course import Course
 from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of
 from torchmemlint.measure.watch.places import place
@@ -21,6 +21,7 @@ _WITH_A_SWITCH = "transformers.modeling_layers.GradientCheckpointingLayer"
 _LEVELS = 3
 # A class of layer that saves less than this share of what all do is not worth naming.
 _LEAST_SHARE = 0.03
+_AS_GOOD = 1.05
 # For a model of Transformers, and for its Trainer.
 _SWITCHES = "activation_checkpointing_enable()", "`activation_checkpointing=True`"
 _OLDER_SWITCHES = (
@@ -40,12 +41,18 @@ def checkpointing(run: Run) -> Iterator[Change]:
         return
     course, paths = timeline.course, timeline.course.paths(fold=False)
 
+    # An evaluation with a higher peak would make all choices look alike.
+    blocks = [block for block in timeline.blocks if block.is_trainings]
+
     def peak_with(calls: list[Call]) -> float:
-        return peak_of(_recomputed({paths[call.layer] for call in calls}, timeline, timeline.blocks))
+        return peak_of(_recomputed({paths[call.layer] for call in calls}, timeline, blocks))
 
     built_in = [call for call in course.calls if call.makes_a_graph and _has_a_switch(call, course)]
     levels = (_weighty(level, timeline) for level in _repeated(course))
-    if not (calls := built_in or min(levels, key=peak_with, default=[])):
+    peaks = [] if built_in else [(peak_with(level), level) for level in levels]
+    # Coarser layers are fewer to change, and more often of the user's own classes.
+    good = (level for peak, level in peaks if peak <= min(it for it, _ in peaks) * _AS_GOOD)
+    if not (calls := built_in or next(good, [])):
         return
     setting, at = _FROM_OUTSIDE, None
     if built_in:
@@ -55,15 +62,16 @@ def checkpointing(run: Run) -> Iterator[Change]:
     caching = ([it for it in course.lineage(call.layer) if course.layers[it].uses_cache] for call in calls)
     if not built_in and (models := [found[0] for found in caching if found]):
         # A layer that ran twice would add its keys to the cache twice.
-        setting += ", and set " + listed(f"{paths[model]}.config.use_cache = False" for model in models)
-    is_normed = has_batch_norm(timeline)
+        setting += ", and set " + listed(f"{course.expression(it)}.config.use_cache = False" for it in models)
+    updating = [course.layers[it.layer].name_of_class for it in course.within(calls) if it.updates_buffers]
     yield Change(
         "checkpointing",
         f"activation checkpointing of {_by_class({call.layer for call in calls}, course)}",
         setting,
         partial(_recomputed, {paths[call.layer] for call in calls}),
-        "slightly" if is_normed else "no",
-        "their forward pass runs twice" + ", and so updates batch norm's averages twice" * is_normed,
+        "slightly" if updating else "no",
+        "their forward pass runs twice"
+        + f", and so updates the buffers of {listed(updating)} twice" * bool(updating),
         at,
     )
 
@@ -96,7 +104,7 @@ def _has_a_switch(call: Call, course: Course) -> bool:
     """That of Transformers is a method of the model, and does nothing in evaluation mode."""
     layer = course.layers[call.layer]
     return (
-        _WITH_A_SWITCH in layer.bases and layer.is_training and bool(_models_of_transformers([call], course))
+        _WITH_A_SWITCH in layer.bases and call.is_training and bool(_models_of_transformers([call], course))
     )
 
 
@@ -111,8 +119,8 @@ def _models_of_transformers(calls: list[Call], course: Course) -> list[int]:
 
 def _how_to_switch_on(run: Run, calls: list[Call], course: Course) -> str:
     method, argument = _SWITCHES if course.has_activation_checkpointing else _OLDER_SWITCHES
-    models, paths = _models_of_transformers(calls, course), course.paths(fold=False)
-    by_hand = listed(f"{paths[model]}.{method}" for model in models)
+    models = _models_of_transformers(calls, course)
+    by_hand = listed(f"{course.expression(model)}.{method}" for model in models)
     # Trainer calls that method on the one model that it was given.
     is_trainers = len(models) == 1 and course.layers[models[0]].parent is None
     return run.worded(by_hand, argument if is_trainers else None)
@@ -128,8 +136,19 @@ def _by_class(layers: set[int], course: Course) -> str:
         groups[course.lineage(layer)[0], course.layers[layer].name_of_class].append(layer)
     classes = defaultdict(list)
     for (_, name), group in groups.items():
-        classes[_home(group, course)].append(f"`{name}`")
-    return ", and ".join(f"each {' and '.join(names)} in `{home}`" for home, names in classes.items())
+        classes[_where(group, course)].append(f"`{name}`")
+    return ", and ".join(f"each {' and '.join(names)} {where}" for where, names in classes.items())
+
+
+def _where(layers: list[int], course: Course) -> str:
+    """By their paths, if the module that has them all has others of their class that run."""
+    home, name = _home(layers, course), course.layers[layers[0]].name_of_class
+    paths, folded = course.paths(fold=False), course.paths(fold=True)
+    others = {it.layer for it in course.calls if course.layers[it.layer].name_of_class == name} - {*layers}
+    is_ambiguous = any(paths[it].startswith((f"{home}.", f"{home}[")) for it in others)
+    if not is_ambiguous or not all(_is_spelled_out(paths[layer]) for layer in layers):
+        return f"in `{home}`"
+    return f"at {listed(folded[layer] for layer in layers)}"
 
 
 def _first_of(layers: list[int], course: Course) -> str:

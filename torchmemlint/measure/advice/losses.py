@@ -2,36 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torchmemlint.measure.advice.changes import OF_TRANSFORMERS
 from torchmemlint.measure.advice.course import Course, elements
 from torchmemlint.runtime.watch.peak.timeline import Node
 
-# A factor could be the batch's size, and a divisor could be too. So either can turn one into the other.
-_KEEP_A_SUM = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze")
-_KEEP_A_MEAN = (*_KEEP_A_SUM, "Div")
+_NEUTRAL = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze")
 
 
 def reduction(course: Course, batch: int) -> str | None:
     """That of all terms of all losses, if they have the same."""
-    found = {_reduction_of(node, course, batch) for node in _terms(course, _KEEP_A_MEAN)}
-    if found == {"mean"}:
+
+    def keeps_a_mean(node: Node) -> bool:
+        """A factor that counts the batch's rows makes a sum of it."""
+        if node.operation == "Mul":
+            return not (node.factor and node.factor >= batch and node.factor % batch == 0)
+        return node.operation == "Div" or node.operation in _NEUTRAL
+
+    if {_reduction_of(node, course, batch) for node in _terms(course, keeps_a_mean)} == {"mean"}:
         return "mean"
-    return "sum" if {node.reduction for node in _terms(course, _KEEP_A_SUM)} == {"sum"} else None
+    # A factor or a divisor may stand for the batch's size.
+    terms = _terms(course, lambda node: node.operation in _NEUTRAL)
+    return "sum" if {node.reduction for node in terms} == {"sum"} else None
 
 
 def is_of_transformers(course: Course) -> bool:
     """Whether the loss is a model's own, which Trainer knows how to accumulate."""
-    calls = {course.call_of(node.number) for node in _terms(course, (*_KEEP_A_MEAN, "Mul"))}
+    terms = _terms(course, lambda node: node.operation in (*_NEUTRAL, "Div", "Mul"))
+    calls = {course.call_of(node.number) for node in terms}
     layers = (None if call is None else course.layers[course.calls[call].layer] for call in calls)
     return bool(calls) and all(
         it is not None and OF_TRANSFORMERS in it.bases and not it.is_users for it in layers
     )
 
 
-def _terms(course: Course, passed: tuple[str, ...]) -> Iterator[Node]:
-    pending = [root for stage in course.stages for root in stage.roots]
+def _terms(course: Course, is_passed: Callable[[Node], bool]) -> Iterator[Node]:
+    roots = (course.nodes[it] for stage in course.stages for it in stage.roots if it in course.nodes)
+    # A reentrant checkpoint's backward pass starts from no loss, nor does one for an input's gradient.
+    pending = [root.number for root in roots if elements(root) == 1]
     seen = set()
     while pending:
         number = pending.pop()
@@ -39,7 +48,7 @@ def _terms(course: Course, passed: tuple[str, ...]) -> Iterator[Node]:
             continue
         seen.add(number)
         node = course.nodes[number]
-        if node.operation in passed and elements(node) == 1:
+        if is_passed(node) and elements(node) == 1:
             pending += node.inputs
         else:
             yield node
@@ -48,7 +57,6 @@ def _terms(course: Course, passed: tuple[str, ...]) -> Iterator[Node]:
 def _reduction_of(node: Node, course: Course, batch: int) -> str | None:
     if node.operation != "Mean" or elements(node) != 1:
         return node.reduction
-    sources = [course.nodes[number] for number in node.inputs if number in course.nodes]
     # The batch may have been summed over before, as in `errors.sum(0).mean()`.
-    has_the_batch = any(it.shape and not it.shape[0] % batch for it in sources)
+    has_the_batch = any(it.shape and not it.shape[0] % batch for it in course.inputs_of(node))
     return "mean" if has_the_batch else None

@@ -7,12 +7,11 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
+from torchmemlint.measure.advice.attention import plain_kernel
 from torchmemlint.measure.advice.changes import OF_TRANSFORMERS, Change, Run, listed
 from torchmemlint.measure.advice.course import Course, elements
-from torchmemlint.measure.advice.kernels import plain_kernel
 from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of
 from torchmemlint.measure.watch.places import place
-from torchmemlint.runtime.watch.peak.timeline import Layer
 
 # On a real GPU, and on the simulated one.
 _RECURRENT = ("CudnnRnn", "_Layer")
@@ -109,7 +108,7 @@ def half_precision(run: Run) -> Iterator[Change]:
     on_cuda = run.device != "cpu"
     dtype = "torch.bfloat16" if timeline.course.has_bfloat16 or not on_cuda else "torch.float16"
     models = [model for it in run.timelines for model in _models_with_weights(it)]
-    loaded, built = (listed(it.label for it in models if it.is_pretrained == kind) for kind in (True, False))
+    loaded, built = (listed(name for name, is_loaded in models if is_loaded == it) for it in (True, False))
     ways = (
         loaded and f"load {loaded} with `from_pretrained(..., dtype={dtype})`",
         built and f"call `.to({dtype})` on {built}{', before the move to the GPU' * on_cuda}",
@@ -138,10 +137,12 @@ def half_precision(run: Run) -> Iterator[Change]:
     )
 
 
-def _models_with_weights(timeline: Timeline) -> list[Layer]:
+def _models_with_weights(timeline: Timeline) -> list[tuple[str, bool]]:
+    """Each with whether it is pretrained."""
     course = timeline.course
     owners = {it.layer for it in timeline.blocks if it.role == "parameters" and it.layer is not None}
-    return [course.layers[model] for model in sorted({course.lineage(layer)[0] for layer in owners})]
+    models = sorted({course.lineage(layer)[0] for layer in owners})
+    return [(course.expression(model), course.layers[model].is_pretrained) for model in models]
 
 
 def _halved(timeline: Timeline, blocks: list[Block]) -> list[Block]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+from torchmemlint.measure.advice.course import Course
 from torchmemlint.measure.advice.timeline import Block, Timeline
 from torchmemlint.runtime.watch.peak.timeline import Node
 
@@ -12,6 +13,25 @@ _PRODUCTS = ("Mm", "Addmm", "SparseAddmm", "SparseMmReduceImpl")
 _SCATTERS = ("IndexAdd", "IndexPut", "IndexReduce", "ScatterAdd", "ScatterReduce", "SegmentReduce")
 # What a layer does to its weight on the way to a product.
 _PREPARATIONS = ("T", "ToCopy", "Permute", "Transpose")
+# The graph starts at the weights. A sample comes into it through one of these.
+_LAYERS = (
+    *("Mm", "Addmm", "Bmm", "Convolution", "Embedding", "EmbeddingBag"),
+    *("CudnnRnn", "MkldnnRnnLayer", "_Layer"),
+)
+_DISTANCES = ("Cdist", "EuclideanDist", "Pdist")
+_PICKS = ("Select", "Unbind")
+_SUMS = ("Sum", "Mean", "Nansum")
+_NORMS = ("LinalgVectorNorm", "Norm")
+# Along the dimensions that they name, or else along all.
+_STATISTICS = (
+    *("Var", "Std", "VarMean", "StdMean", "Max", "Min", "Amax", "Amin", "Median", "Prod", "Logsumexp"),
+    *("Softmax", "LogSoftmax", "Cumsum", "Cumprod", "Logcumsumexp"),
+    *("Sort", "Topk", "Roll", "Flip"),
+)
+_LINEAR = (
+    *(*_SUMS, *_PICKS, "Add", "Sub", "Rsub", "Neg", "Mul", "Div", "ToCopy", "Clone", "Alias", "CopySlices"),
+    *("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Expand", "Slice", "Stack", "Cat"),
+)
 
 
 def are_connected(timeline: Timeline, rows: int) -> bool:
@@ -39,6 +59,101 @@ def are_compared(timeline: Timeline, rows: int) -> bool:
             is_frozen_layer = any(it.role == "parameters" or it.is_cast_weight for it in operands)
             if node.shape[1] == count and not is_frozen_layer:
                 return True
+    course = timeline.course
+    samples = _of_samples(course, rows)
+    for node in (course.nodes[number] for number in samples):
+        sources = [it for it in course.inputs_of(node) if it.number in samples]
+        if _makes_pairs(node, sources, rows):
+            return True
+    return False
+
+
+def _makes_pairs(node: Node, sources: list[Node], rows: int) -> bool:
+    shapes = [tuple(source.shape) for source in sources]
+    if node.operation in _DISTANCES:
+        # With one input in the graph, the other may be a codebook.
+        return node.operation == "Pdist" or tuple(node.shape[-2:]) in ((rows, rows), (2 * rows, 2 * rows))
+    if node.operation == "Bmm":
+        # As `einsum` does it.
+        return len(sources) > 1 and tuple(node.shape) in ((1, rows, rows), (1, 2 * rows, 2 * rows))
+    # By broadcasting, as in `x[:, None] - x`.
+    is_square = tuple(node.shape[:2]) == (rows, rows) and node.operation not in ("Mm", "Addmm")
+    is_across = any(it[:2] == (1, rows) or (len(it) < len(node.shape) and it[:1] == (rows,)) for it in shapes)
+    return is_square and is_across and any(shape[:2] == (rows, 1) for shape in shapes)
+
+
+def is_normed(course: Course, rows: int) -> bool:
+    """By batch norm, with or without its module. Instance norm uses the same operation on a single row."""
+    norms = (node for node in course.nodes.values() if node.operation.endswith("BatchNorm"))
+    return any(node.dimensions and node.shape[0] % rows == 0 for node in norms)
+
+
+def are_pooled(course: Course, rows: int) -> bool:
+    """Whether the loss is more than a sum over the samples, as a batch's Dice score or covariance is."""
+    samples, pooled = _of_samples(course, rows), set[int]()
+    for node in course.nodes.values():
+        if node.number not in course.backward_of:
+            continue
+        sources = [it for it in course.inputs_of(node) if it.number in samples and it.number not in pooled]
+        if totals := [course.nodes[number] for number in node.inputs if number in pooled]:
+            goes_back = any(_is_batch_first(source, rows) for source in sources)
+            if goes_back or not _is_linear_in(node, totals):
+                return True
+            pooled.add(node.number)
+        elif _sums_over_the_batch(node, sources, course, rows):
+            pooled.add(node.number)
+        elif any(_is_along_the_batch(node, source, rows) for source in sources):
+            if node.operation in _STATISTICS:
+                return True
+            if node.operation in (*_SUMS, *_NORMS) or node.reduction:
+                pooled.add(node.number)
+    # A norm that is the loss itself is squared by nothing.
+    return any(course.nodes[it].operation in _NORMS and it not in course.consumers for it in pooled)
+
+
+def _is_linear_in(node: Node, totals: list[Node]) -> bool:
+    if any(total.operation in _NORMS for total in totals):
+        # Its square is a sum.
+        return node.operation == "Pow"
+    is_a_ratio = node.operation in ("Mul", "Div") and len(totals) > 1
+    return node.operation in _LINEAR and not is_a_ratio
+
+
+def _sums_over_the_batch(node: Node, sources: list[Node], course: Course, rows: int) -> bool:
+    """As `x.T @ x` does."""
+    if node.operation != "Mm" or len(sources) < 2 or sources[0].operation not in _PREPARATIONS:
+        return False
+    return sources[1].shape[0] == rows and all(it.shape[0] == rows for it in course.inputs_of(sources[0]))
+
+
+def _of_samples(course: Course, rows: int) -> set[int]:
+    """The nodes that hold all samples: not those of weights alone, nor those of one that was picked out."""
+    found, picked = set[int](), set[int]()
+    for node in course.nodes.values():
+        sources = [it for it in course.inputs_of(node) if it.number in found]
+        is_of_one = not picked.isdisjoint(node.inputs)
+        joins_them = is_of_one and node.operation == "Stack" and node.shape[0] == rows
+        picks = node.operation in _PICKS and any(_is_along_the_batch(node, it, rows) for it in sources)
+        if picks or (is_of_one and not joins_them):
+            picked.add(node.number)
+        elif sources or joins_them or node.operation in _LAYERS:
+            found.add(node.number)
+    return found
+
+
+def _is_along_the_batch(node: Node, source: Node, rows: int) -> bool:
+    if not _is_batch_first(source, rows):
+        return False
+    return not node.dimensions or any(it % len(source.shape) == 0 for it in node.dimensions)
+
+
+def _is_batch_first(node: Node, rows: int) -> bool:
+    """Its rows may be flattened with others. If the second dimension is as long, the first may be time."""
+    match node.shape:
+        case (first, second, *rest) if second == rows and (rest or first != rows):
+            return False
+        case (first, *_):
+            return first > 0 and first % rows == 0
     return False
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
+from torchmemlint.measure.advice.attention import without_any_scores
 from torchmemlint.measure.advice.changes import Change, Run
-from torchmemlint.measure.advice.kernels import without_any_scores
 from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of
 
 _EMBEDDING = "torch.nn.modules.sparse.Embedding"

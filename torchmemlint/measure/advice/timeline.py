@@ -12,7 +12,9 @@ from itertools import accumulate
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from torchmemlint.measure.advice.course import Course
+from torchmemlint.measure.advice.course import Course, elements
+from torchmemlint.measure.watch.places import place
+from torchmemlint.measure.watch.results import Place
 from torchmemlint.runtime.watch.peak.timeline import Call
 
 LASTING = ("parameters", "gradients", "state")
@@ -173,6 +175,20 @@ class Timeline:
     def is_returned(self, block: Block) -> bool:
         """By the whole model, to the program."""
         return any(self.course.calls[call].outer is None for call in block.output_of)
+
+    def is_of_its_node(self, block: Block) -> bool:
+        """And not something smaller that the node has saved, such as an input."""
+        is_made = block.role in ("forward", "backward") and block.node in self.course.nodes
+        return is_made and block.size >= elements(self.course.nodes[block.node or 0])
+
+    def lines_of(self, groups: Iterable[Iterable[int]]) -> list[Place]:
+        """For each group of nodes, the line that made the largest block saved of it. Largest first."""
+        group_of = {node: index for index, nodes in enumerate(groups) for node in nodes}
+        made = (it for it in self.blocks if it.node in group_of and it.role == "forward" and it.savers)
+        lines: dict[int, int | None] = {}
+        for block in sorted(made, key=lambda block: -block.size):
+            lines.setdefault(group_of[block.node or 0], block.at)
+        return list(filter(None, (place(self.course.place(at)) for at in dict.fromkeys(lines.values()))))
 
     def unsaved(self, block: Block) -> Block:
         """As it would be if no graph kept it: gone with the last operation or call that takes it."""

@@ -12,7 +12,8 @@ from torchmemlint.measure.processes import LaunchError
 from torchmemlint.measure.trial import Trial
 from torchmemlint.measure.units import size
 from torchmemlint.measure.watch.programs import watch_program
-from torchmemlint.measure.watch.results import Results
+from torchmemlint.measure.watch.results import Aim, Results
+from torchmemlint.runtime.gpu.cards import USUAL_CONTEXT
 from torchmemlint.runtime.watch.options import Options
 
 
@@ -36,10 +37,11 @@ def forecast_program(
         results = replace(results, device=judge.card.simulated_name)
         return Outcome(results, judge.forecast(results.program_status))
 
-    def aim() -> int | None:
+    def aim() -> Aim:
         found = judge.forecast(0)
         rooms = found.room_beside_doubts(max_peak), found.room_beside_fragments, found.room_for_tensors
-        return min(filter(None, (*rooms, max_peak)), default=None)
+        peak = min(filter(None, (*rooms, max_peak)), default=None)
+        return Aim(peak, found.room_for_segments, found.capacity_bytes - USUAL_CONTEXT)
 
     results = watch_program(
         command,

@@ -75,6 +75,11 @@ class Forecast:
         return round(self._usable - min(self._idle, self._usable * _MOST_IDLE))
 
     @property
+    def room_for_segments(self) -> int | None:
+        """What a changed program's allocator may reserve, if this one is not sure of room."""
+        return None if self.has_room else round(self._usable)
+
+    @property
     def _usable(self) -> float:
         return (self.capacity_bytes - MOST_CONTEXT) / _MARGIN
 

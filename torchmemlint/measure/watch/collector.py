@@ -14,7 +14,7 @@ from torchmemlint.measure.watch.growths import bounded_in, doubts_in, leaks_in, 
 from torchmemlint.measure.watch.peaks import NO_PEAK, counted, peaks_in
 from torchmemlint.measure.watch.places import held, place
 from torchmemlint.measure.watch.process import Process
-from torchmemlint.measure.watch.results import Advice, Fit, Leak, OutOfMemory, Peak, Results, Unexplained
+from torchmemlint.measure.watch.results import Advice, Aim, Fit, Leak, OutOfMemory, Peak, Results, Unexplained
 
 _OF_A_PROCESS = ("progress", "loop", "peaks", "timeline", "out_of_memory", "recovered", "profiler")
 _MOST_RANGES = 4
@@ -78,7 +78,7 @@ class Collector:
         fit: int | None = None,
         killed_for_memory: bool = False,
         limit: int | None = None,
-        aim: int | None = None,
+        aim: Aim | None = None,
     ) -> Results:
         """`limit` is the most that the peak may be."""
         processes = self._chosen()
@@ -158,7 +158,7 @@ def _follows_from(entry: Unexplained, leak: Leak) -> bool:
 
 
 def _explained(
-    peaks: list[tuple[Process, Peak]], limit: int | None, aim: int | None, failure: OutOfMemory | None
+    peaks: list[tuple[Process, Peak]], limit: int | None, aim: Aim | None, failure: OutOfMemory | None
 ) -> tuple[Peak, Advice]:
     process, top = peaks[0]
     own = [peak for other, peak in peaks if other is process and peak.device == top.device]

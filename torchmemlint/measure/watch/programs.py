@@ -13,7 +13,7 @@ from torchmemlint.measure.real_run import run_to_its_end
 from torchmemlint.measure.trial import Trial, run_trial
 from torchmemlint.measure.watch.announcements import Announcer
 from torchmemlint.measure.watch.collector import Collector
-from torchmemlint.measure.watch.results import Leak, Results
+from torchmemlint.measure.watch.results import Aim, Leak, Results
 from torchmemlint.runtime.watch.options import Options
 
 
@@ -24,14 +24,14 @@ def watch_program(
     *,
     fit: int | None = None,
     limit: Callable[[], int | None] = lambda: None,
-    aim: Callable[[], int | None] = lambda: None,
+    aim: Callable[[], Aim | None] = lambda: None,
     listener: Listener = lambda process, event: None,
     announce: Callable[[Leak, bool], None] = lambda leak, still: None,
     meanwhile: Callable[[Callable[[], Results]], None] = lambda so_far: None,
 ) -> Results:
     """Raises LaunchError.
 
-    `limit` gives the most that the peak may be, and `aim` a lower peak that is better if it is harmless.
+    `limit` gives the most that the peak may be, and `aim` what is better still, if it is harmless.
     `announce` hears of each leak, and again with False if it proves to be none. `meanwhile` is called often
     while the program runs, and may ask for the results so far.
     """

@@ -190,6 +190,20 @@ class Remedy:
     saved_bytes: int
     # None if memory ran out before the peak. `saved_bytes` is then of what had been allocated by that time.
     peak_bytes: int | None
+    # If not, `changes_learning` is about the program's results.
+    program_trains: bool
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What a changed program must keep to for its forecast to say that it fits."""
+
+    # This leaves room for the doubts.
+    peak_bytes: int | None
+    # With what the allocator cannot release.
+    reserved_bytes: int | None
+    # At which the allocator releases what it can.
+    allocator_limit: int
 
 
 @dataclass(frozen=True)

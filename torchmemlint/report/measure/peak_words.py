@@ -18,6 +18,11 @@ _LEARNING = {
     "slightly": "it changes the results slightly",
     "yes": "it changes what the model learns",
 }
+_RESULTS = {
+    "no": "the results are the same",
+    "slightly": "it changes the results slightly",
+    "yes": "it changes the results",
+}
 # These mend a mistake, and cost nothing.
 _FREE = ("dead tensor", "no_grad")
 _MOST_IN_BRIEF = 3
@@ -98,7 +103,8 @@ def short(at: Place) -> Place:
 
 
 def effect(remedy: Remedy) -> str:
-    return _LEARNING[remedy.changes_learning] + (f"; {remedy.caveat}" if remedy.caveat else "")
+    words = _LEARNING if remedy.program_trains else _RESULTS
+    return words[remedy.changes_learning] + (f"; {remedy.caveat}" if remedy.caveat else "")
 
 
 def figure(remedy: Remedy) -> str:
@@ -137,13 +143,17 @@ def _may_be_enough(plan: Plan, remedies: tuple[Remedy, ...], room: float) -> Rem
     """One that leaves learning alone, where the plan had to change that or has failed."""
     if plan.fits and all(remedy.changes_learning == "no" for remedy in plan.remedies):
         return None
-    harmless = (remedy for remedy in remedies if remedy.changes_learning == "no")
+    # One that a light set has to add to is not worth a run of its own.
+    is_light = all(remedy.changes_learning != "yes" for remedy in plan.remedies)
+    taken = {remedy.title for remedy in plan.remedies if is_light}
+    harmless = (it for it in remedies if it.changes_learning == "no" and it.title not in taken)
     return next((it for it in harmless if it.peak_bytes is not None and it.peak_bytes <= room), None)
 
 
 def other_remedies(results: Results, first: tuple[Remedy, ...]) -> tuple[str, list[Remedy]]:
     told = {remedy.kind for remedy in first}
     others = [remedy for remedy in results.advice.remedies if remedy.kind not in told]
+    others.sort(key=lambda remedy: list(_LEARNING).index(remedy.changes_learning))
     outcome = "what it would have freed" if results.advice.unknown else "the peak that it leaves"
     return f"{'Other ways' if told else 'Ways'} to lower the peak, each alone, with {outcome}", others
 

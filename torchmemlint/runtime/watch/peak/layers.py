@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 
 from ...census.frames import is_function, is_users_module, users_stack, variables
 from ...census.literals import Source
-from ...census.references import Layouts
+from ...census.references import Layouts, tensor_field
 from ...census.sizes import OUTSIDE, module_root
 from .timeline import Layer
 
+_BATCH_NORM = "torch.nn.modules.batchnorm._BatchNorm"
 _SEQUENCES = (torch.nn.Sequential, torch.nn.ModuleList)
 # A module, its parent, and the label that leads from that to it.
 _Member = tuple[Any, Any, str]
@@ -34,7 +36,7 @@ class Layers:
 
     def add_model_of(self, module: Any, is_outermost: bool, outer: int | None) -> Any:
         """Numbers all modules of the model that has this one, and returns that model."""
-        name, model = self._variable_with(module) if is_outermost else ("", module)
+        name, model = self._variable_with(module) if is_outermost else (None, module)
         members = [it for it in self.members(model) if self.number_of(it[0]) is None]
         classes = {name for member, *_ in members for name in self.layouts.of(member).names}
         labels = {label for *_, label in members} | {f".<{name}>" for name in classes}
@@ -48,12 +50,12 @@ class Layers:
             else:
                 place = outer, name or (own if outer is None else f".<{own}>")
             self._numbers[id(member), id(type(member))] = len(self.rows)
-            is_training = self.attributes(member).get("training") is True
+            is_self = parent is None and name == ""
             # Only loading leaves this behind, whereas `name_or_path` comes with a configuration too.
             is_pretrained = "_weight_conversions" in self.attributes(member)
             uses_cache = self.attributes(self.attributes(member).get("config")).get("use_cache") is True
             bases = self.bases(member)
-            facts = names[0] not in bases, is_training, is_pretrained, uses_cache
+            facts = names[0] not in bases, is_self, is_pretrained, uses_cache
             self.rows.append(Layer(*place, own, bases, *facts))
         return model
 
@@ -85,9 +87,22 @@ class Layers:
         values = dict.values(found) if issubclass(type(found), dict) else ()
         return [value for value in values if issubclass(type(value), torch.Tensor)]
 
-    def _variable_with(self, module: Any) -> tuple[str, Any]:
-        """The user's variable that holds the largest model with this module in it."""
-        found, most = ("", module), 0
+    def mode(self, module: Any, layer: int) -> tuple[bool, bool]:
+        """Whether it is training, and whether it is a batch norm that goes by the batch's own statistics."""
+        attributes = self.attributes(module)
+        is_training = attributes.get("training") is True
+        if _BATCH_NORM not in self.rows[layer].bases:
+            return is_training, False
+        return is_training, is_training or not self.tensors(module, "_buffers")
+
+    def buffer_versions(self, module: Any) -> int:
+        buffers = self.tensors(module, "_buffers")
+        return sum(tensor_field(it, "_version") for it in buffers if not torch._C.TensorBase.is_inference(it))
+
+    def _variable_with(self, module: Any) -> tuple[str | None, Any]:
+        """The user's variable that holds the largest model with this module in it. A method's own is ""."""
+        found: tuple[str | None, Any] = None, module
+        most = 0
         for name, model in self._models_in_sight():
             members = [id(member) for member, *_ in self.members(model)]
             if id(module) in members and len(members) > most:
@@ -99,11 +114,17 @@ class Layers:
             root = module_root(frame.f_globals.get("__name__", "__main__"))
             for name, item in variables(frame).items() if is_function(frame) else ():
                 if issubclass(type(item), torch.nn.Module):
-                    yield name, item
+                    yield "" if _is_self(name, item, frame) else name, item
             for name, item in dict.copy(frame.f_globals).items():
                 if issubclass(type(item), torch.nn.Module):
                     self._source.read()
                     yield self._source.shown((root, f".{name}"))[1][1:], item
+
+
+def _is_self(name: str, item: Any, frame: FrameType) -> bool:
+    code = frame.f_code
+    methods = (vars(kind).get(code.co_name) for kind in type(item).__mro__)
+    return code.co_varnames[:1] == (name,) and any(method is not None for method in methods)
 
 
 def _label(parent: Any, name: str) -> str:

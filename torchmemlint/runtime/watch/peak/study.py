@@ -58,8 +58,8 @@ class Study(Listener):
         self._layers = Layers(source)
         self._models: list[weakref.ref[Any]] = []
         self._calls: list[Call] = []
-        # The index of each call that has not returned, and its module's id.
-        self._open: list[tuple[int, int]] = []
+        # The index of each call that has not returned, its module's id, and its buffers' versions.
+        self._open: list[tuple[int, int, int]] = []
         self._nodes: dict[int, Node] = {}
         self._sightings: dict[str, list[Sighting]] = defaultdict(list)
         self._stages = [Stage("between", phase, 0, ())]
@@ -109,11 +109,12 @@ class Study(Listener):
         assert layer is not None
         self._has_autocast |= torch._C._is_any_autocast_enabled()
         now, first, at = self.now(), self._next_number(), self._nearest_line(sys._getframe())
-        self._open.append((len(self._calls), id(module)))
+        self._open.append((len(self._calls), id(module), self._layers.buffer_versions(module)))
         self._see(tensors_of(arguments), "input", len(self._calls))
         origin = self._origin() if outer is None else ((), None)
+        mode = self._layers.mode(module, layer)
         self._calls.append(
-            Call(layer, outer, now, 0, first, first, at, batch_size, *origin, follows_training)
+            Call(layer, outer, now, 0, first, first, at, batch_size, *origin, follows_training, *mode)
         )
         if self._layers.attributes(module).get("batch_first") is False:
             self._see_time_first(next(tensors_of(arguments), None))
@@ -135,8 +136,11 @@ class Study(Listener):
     def call_ended(self, module: Any, output: Any) -> None:
         if not self._open or self._open[-1][1] != id(module):
             return
-        index, _ = self._open.pop()
-        self._calls[index] = self._calls[index]._replace(ended=self.now(), end_node=self._next_number())
+        index, _, versions = self._open.pop()
+        has_updated = self._layers.buffer_versions(module) > versions
+        self._calls[index] = self._calls[index]._replace(
+            ended=self.now(), end_node=self._next_number(), updates_buffers=has_updated
+        )
         outputs = [tensor for tensor in tensors_of(output) if storages_of(tensor)]
         self._see(outputs, "output", index)
         self._walk(map(graph_of, outputs))
@@ -206,7 +210,10 @@ class Study(Listener):
             computed = [following for following in inputs if not is_leaf(following)]
             operation = type(node).__name__.partition("Backward")[0]
             sources = tuple(map(self._number, computed))
-            self._nodes[number] = Node(number, operation, sources, *_result(node), _reduction(node))
+            shape, dtype, width = _result(node)
+            factor = _factor(node) if operation == "Mul" and not shape else None
+            arguments = _reduction(node), _dimensions(node), factor
+            self._nodes[number] = Node(number, operation, sources, shape, dtype, width, *arguments)
             self._see((leaf.variable for leaf in inputs if is_leaf(leaf)), "used", number)
             self._see(_saved(node), "saved", number)
             pending += computed
@@ -310,6 +317,30 @@ def _result(node: Any) -> tuple[tuple[int, ...], str, int]:
 
 def _reduction(node: Any) -> str | None:
     return _REDUCTIONS.get(node._saved_reduction) if hasattr(type(node), "_saved_reduction") else None
+
+
+def _dimensions(node: Any) -> tuple[int, ...]:
+    # Batch norm, when it goes by the batch's own statistics.
+    if hasattr(type(node), "_saved_running_mean") and hasattr(type(node), "_saved_training"):
+        return (0,) if node._saved_training else ()
+    name = _name_of_dimensions(node.__class__)
+    given = getattr(node, name) if name else None
+    numbers = (given,) if isinstance(given, int) else given or ()
+    # Torch gives a negative one as unsigned.
+    return tuple(number - 2**64 if number >= 2**63 else number for number in numbers)
+
+
+@lru_cache(1024)
+def _name_of_dimensions(kind: type) -> str | None:
+    return next((name for name in ("_saved_dim", "_saved_dims") if hasattr(kind, name)), None)
+
+
+def _factor(node: Any) -> float | None:
+    """Torch wraps a number of Python's in a tensor of 64 bits on the host."""
+    for saved in _saved(node):
+        if type(saved) is torch.Tensor and saved.is_cpu and saved.dtype in (torch.float64, torch.int64):
+            return float(saved) if saved.numel() == 1 and not saved.requires_grad else None
+    return None
 
 
 def _saved(node: Any) -> Iterator[Any]:

@@ -21,7 +21,8 @@ class Layer(NamedTuple):
     # The full names of those of its classes that a library defines.
     bases: tuple[str, ...]
     is_users: bool
-    is_training: bool
+    # Whether it is a model known only as the first parameter of its own method, and so named by its class.
+    is_self: bool
     # Whether Transformers' `from_pretrained` is known to have made it.
     is_pretrained: bool
     # Whether its configuration has Transformers keep past keys and values.
@@ -44,6 +45,12 @@ class Call(NamedTuple):
     framework: str | None
     # Whether a backward pass has come since a loader last gave a batch, and that batch had as many rows.
     follows_training: bool
+    # The module's mode, which differs from call to call.
+    is_training: bool
+    # Whether it is a batch norm that goes by the batch's own statistics.
+    pools_the_batch: bool
+    # Whether it changed a buffer of its own in place, as running averages and spectral norm do.
+    updates_buffers: bool = False
 
     @property
     def site(self) -> tuple[object, ...]:
@@ -67,6 +74,10 @@ class Node(NamedTuple):
     width: int
     # Of one of torch's losses: "mean" or "sum".
     reduction: str | None
+    # Those of its input that it works along, if it names any. They may count from the end.
+    dimensions: tuple[int, ...]
+    # Of a product of one number and one of Python's.
+    factor: float | None
 
 
 class Sighting(NamedTuple):

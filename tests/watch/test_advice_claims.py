@@ -1,0 +1,220 @@
+"""What a remedy says of itself, beside its figure."""
+
+import copy
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from watch.support import peak_by_the_profiler, watched
+
+from torchmemlint.report.measure import peak_words
+
+ROWS = 96
+
+
+def advised(program):
+    return watched(program, max_peak="1TB")
+
+
+def kinds(report):
+    return {remedy.kind: remedy for remedy in report.advice.remedies}
+
+
+def dice(x):
+    mask = torch.arange(x.shape[1]) % 2
+    return 1 - 2 * (x.sigmoid() * mask).sum() / (x.sigmoid() + mask).sum()
+
+
+LOSSES = {
+    "mean": lambda x: x.square().mean(),
+    "weighted terms": lambda x: 0.1 * x.abs().mean() + x.logsumexp(-1).mean() * 3,
+    "each sample's norm": lambda x: (x / x.norm(dim=1, keepdim=True)).exp().mean(),
+    "each sample in turn": lambda x: torch.stack([row.view(ROWS, -1).std(0).sum() for row in x]).mean(),
+    "time first": lambda x: x.view(len(x), ROWS * 2, -1).transpose(0, 1).softmax(0).square().mean(),
+    "squared norm": lambda x: x.norm().pow(2) / len(x),
+    "instance norm": lambda x: functional.instance_norm(x.view(len(x), 4, -1)).exp().mean(),
+    "fixed batch norm": lambda x: functional.batch_norm(x, x[0].detach() * 0, x[0].detach() * 0 + 1).mean(),
+    "dice": dice,
+    "root of a mean": lambda x: x.square().mean().sqrt(),
+    "norm": lambda x: x.norm(),
+    "centred": lambda x: (x - x.mean(0)).square().mean(),
+    "variance": lambda x: x.std(0).mean(),
+    "covariance": lambda x: (x[:, :8].T @ x[:, :8]).square().mean(),
+    "distances": lambda x: torch.cdist(x, x + 1).mean(),
+    "differences": lambda x: (x[:, None, :4] - x[:, :4]).abs().mean(),
+    "ranks": lambda x: (x[:, :1] - x[:, 0]).relu().mean(),
+    "einsum": lambda x: torch.einsum("id,jd->ij", x, x).logsumexp(1).mean(),
+    "neighbours": lambda x: (x * x.roll(1, 0)).mean(),
+    "survival": lambda x: x[:, 0].logcumsumexp(0).mean(),
+    "batch norm": lambda x: functional.batch_norm(x, None, None, training=True).exp().mean(),
+}
+
+
+@pytest.mark.parametrize("loss_of", LOSSES.values(), ids=LOSSES.keys())
+def test_a_batch_in_parts_is_said_to_learn_the_same_only_if_its_gradient_is_the_same(loss_of):
+    net, batch = nn.Sequential(nn.Linear(8, 5000), nn.Tanh(), nn.Linear(5000, ROWS * 4)), torch.randn(ROWS, 8)
+    net[2].requires_grad_(False)
+    remedy = kinds(advised(lambda: [loss_of(net(batch)).backward() for _ in range(2)]))["batch"]
+    whole, parts = (
+        torch.autograd.grad(sum(loss_of(net(part)) for part in batch.chunk(count)) / count, net[0].weight)[0]
+        for count in (1, 2)
+    )
+    is_same = (whole - parts).norm() < whole.norm() * 1e-5
+    assert remedy.changes_learning == ("no" if is_same else "yes")
+
+
+class Stage(nn.Module):
+    def __init__(self, wrap=lambda it: it, norm=nn.Identity):
+        super().__init__()
+        self.wide, self.norm, self.narrow = wrap(nn.Linear(16, 400)), norm(400), nn.Linear(400, 16)
+
+    def forward(self, x):
+        return self.narrow(self.norm(self.wide(x)).tanh())
+
+
+@pytest.mark.parametrize(
+    ("options", "mode", "batch", "checkpointing"),
+    [
+        ({"norm": nn.BatchNorm1d}, True, "yes", "slightly"),
+        ({"norm": nn.BatchNorm1d}, False, "no", "no"),
+        ({"norm": lambda size: nn.BatchNorm1d(size, track_running_stats=False)}, False, "yes", "no"),
+        ({"wrap": nn.utils.parametrizations.spectral_norm}, True, "slightly", "slightly"),
+    ],
+)
+def test_a_layer_is_judged_by_its_mode_in_training_not_in_a_check_before(options, mode, batch, checkpointing):
+    net, inputs = nn.Sequential(*(Stage(**options) for _ in range(4))), torch.randn(600, 16)
+
+    def program():
+        with torch.no_grad():
+            net.train(not mode)(inputs[:4])
+        for _ in range(2):
+            net.train(mode)(inputs).square().mean().backward()
+
+    offered = kinds(advised(program))
+    assert offered["batch"].changes_learning == batch
+    assert offered["checkpointing"].changes_learning == checkpointing
+    plain, recomputed = copy.deepcopy(net), copy.deepcopy(net)
+    plain(inputs).sum().backward()
+    checkpoint(recomputed, inputs, use_reentrant=False).sum().backward()
+    assert all(map(torch.equal, plain.buffers(), recomputed.buffers())) == (checkpointing == "no")
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_program_that_trains_nothing_is_told_of_its_results(is_training):
+    net, inputs = Stage(norm=nn.BatchNorm1d).train(is_training), torch.randn(2000, 16)
+    with torch.no_grad():
+        effect = peak_words.effect(kinds(advised(lambda: net(inputs)))["evaluation batch"])
+        is_same = torch.allclose(net(inputs)[:1000], net(inputs[:1000]), atol=1e-5)
+    assert (effect == "the results are the same") == is_same and "learns" not in effect
+
+
+@pytest.mark.parametrize("factor", [0.1, 65536 * torch.ones(())], ids=["a weight", "a gradient scaler"])
+def test_a_mean_with_a_factor_is_still_a_mean(factor):
+    net, batch = Stage(), torch.randn(1024, 16)
+    report = advised(lambda: [(net(batch).square().mean() * factor).backward() for _ in range(2)])
+    assert kinds(report)["batch"].setting.endswith("divide the loss by 2")
+
+
+class Attention(nn.Module):
+    def __init__(self, attend, query_size):
+        super().__init__()
+        self.attend, self.sizes, self.qkv = (
+            attend,
+            (query_size, query_size, 16),
+            nn.Linear(8, query_size * 2 + 16),
+        )
+
+    def forward(self, x):
+        return self.attend(*self.qkv(x).split(self.sizes, -1))
+
+
+def attending(attend, query_size=16, learns=True):
+    net = Attention(attend, query_size)
+    for _ in range(2):
+        with torch.set_grad_enabled(learns):
+            loss = net(torch.randn(4, 400, 8)).mean()
+        if learns:
+            loss.backward()
+
+
+def by_hand(q, k, v):
+    return (q @ k.mT).softmax(-1) @ v
+
+
+def with_too_few_dimensions(q, k, v):
+    return functional.scaled_dot_product_attention(q, k, v)
+
+
+def as_the_help_says(setting, *inputs):
+    if padded := re.search(r"zeros to (\d+)", setting):
+        inputs = [functional.pad(it, (0, int(padded[1]) - it.shape[-1])) for it in inputs]
+    if "`q[:, None].contiguous()`" in setting:
+        inputs = [it[:, None].contiguous() for it in inputs]
+    return functional.scaled_dot_product_attention(*inputs)
+
+
+@pytest.mark.parametrize("attend", [by_hand, with_too_few_dimensions])
+@pytest.mark.parametrize(("query_size", "learns"), [(16, True), (6, True), (16, False)])
+def test_fused_attention_says_all_that_the_kernel_needs(attend, query_size, learns):
+    report = advised(lambda: attending(attend, query_size, learns))
+    remedy = kinds(report)["fused attention"]
+    assert ("fell back" in remedy.setting) == (attend is not by_hand)
+    assert ("softmax" if attend is by_hand else "scaled_dot") in remedy.at.source
+
+    def changed():
+        attending(lambda *inputs: as_the_help_says(remedy.setting, *inputs), query_size, learns)
+
+    assert remedy.saved_bytes == pytest.approx(report.peak.bytes - peak_by_the_profiler(changed), rel=0.2)
+    assert "fused attention" not in kinds(advised(changed))
+
+
+def test_attention_whose_weights_are_in_the_loss_is_not_fused():
+    def penalized(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v + weights.square().mean()
+
+    assert "fused attention" not in kinds(advised(lambda: attending(penalized)))
+
+
+def test_the_cpu_fuses_attention_only_without_its_dropout():
+    def program(dropout):
+        layer = nn.TransformerEncoderLayer(32, 8, 64, batch_first=True)
+        layer.self_attn.dropout = dropout
+        for _ in range(2):
+            layer(torch.randn(4, 200, 32)).sum().backward()
+
+    report = advised(lambda: program(0.1))
+    remedy, measured = kinds(report)["fused attention"], peak_by_the_profiler(lambda: program(0))
+    assert remedy.changes_learning == "yes" and "dropout to 0" in remedy.setting
+    assert remedy.saved_bytes == pytest.approx(report.peak.bytes - measured, rel=0.1)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(16, 400), nn.Tanh(), nn.Linear(400, 16))
+
+    def forward(self, x):
+        return x + self.body(x)
+
+
+class Staged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stages = nn.ModuleList(nn.Sequential(Residual()) for _ in range(4))
+
+    def fit(self):
+        for _ in range(2):
+            x = torch.randn(600, 16)
+            for stage in self.stages:
+                x = stage(x)
+            x.sum().backward()
+
+
+def test_layers_are_named_by_their_paths_if_their_class_is_elsewhere_too():
+    assert kinds(advised(lambda: Staged().fit()))["checkpointing"].title.endswith(
+        "each `Sequential` at `Staged.stages[*]`"
+    )

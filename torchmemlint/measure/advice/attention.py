@@ -1,0 +1,297 @@
+"""Fused attention, which never makes the scores whole, and what its kernels need of their inputs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from torchmemlint.measure.advice.changes import Change, Run
+from torchmemlint.measure.advice.course import Course, elements, follow
+from torchmemlint.measure.advice.timeline import Block, Timeline
+from torchmemlint.measure.watch.places import place
+from torchmemlint.runtime.watch.peak.timeline import Layer, Node
+
+_BATCHED_PRODUCTS = ("Bmm", "Baddbmm")
+_DROPOUTS = ("Mul", "NativeDropout")
+_MASKS = ("MaskedFill", "Add", "Where", "Baddbmm")
+# What a kernel can do to the scores. It has no function such as tanh.
+_FUSIBLE = (
+    *(
+        *_BATCHED_PRODUCTS,
+        *_DROPOUTS,
+        *_MASKS,
+        "Div",
+        "Sub",
+        "Maximum",
+        "ToCopy",
+        "Clone",
+        "Alias",
+        "CopySlices",
+    ),
+    *(
+        "View",
+        "UnsafeView",
+        "ReshapeAlias",
+        "Expand",
+        "Slice",
+        "Squeeze",
+        "Unsqueeze",
+        "Permute",
+        "Transpose",
+    ),
+)
+# Only the plain kernel of `scaled_dot_product_attention` has it.
+_SOFTMAX_OF_THE_FALLBACK = "SafeSoftmax"
+_MULTIHEAD = "torch.nn.modules.activation.MultiheadAttention"
+# CUDA's memory-efficient kernel reads a head in vectors of 16 bytes. This many numbers suit any type.
+_ALIGNMENT, _SAFE_HEAD_MULTIPLE = 16, 8
+_RANK = 4
+# The queries, keys and values together are this much larger than a layer's input.
+_WIDER = 3
+
+_USE_IT = "use `F.scaled_dot_product_attention(q, k, v)` for the two products and the softmax"
+_FELL_BACK = "`scaled_dot_product_attention` fell back to its plain kernel"
+_LAYOUT = "give it q, k and v as [batch, heads, length, size], with the last dimension contiguous"
+_ONE_HEAD = "as `q[:, None].contiguous()` does for one head"
+_ASK_WHY = "inside `torch.nn.attention.sdpa_kernel(SDPBackend.{}_ATTENTION)`, it says why"
+_IF_REMOVED = "the figure holds only if the cause can be removed"
+
+_fusing = partial(Change, "fused attention", "fused attention")
+
+
+class _Attention(NamedTuple):
+    """The nodes from a softmax back to a batched product, and on to another."""
+
+    before: list[Node]
+    after: list[Node]
+
+    @property
+    def softmax(self) -> Node:
+        return self.before[0]
+
+    @property
+    def fell_back(self) -> bool:
+        return self.softmax.operation == _SOFTMAX_OF_THE_FALLBACK
+
+    @property
+    def has_dropout(self) -> bool:
+        return any(node.operation in _DROPOUTS for node in self.after)
+
+    @property
+    def learns_a_bias(self) -> bool:
+        """The product takes two inputs from the graph, and all else only the scores."""
+        *steps, product = self.before
+        return len(product.inputs) > 2 or any(it.operation == "Add" and len(it.inputs) > 1 for it in steps)
+
+    @property
+    def scores(self) -> set[int]:
+        nodes = (*self.before, *self.after[:-1])
+        return {node.number for node in nodes if elements(node) == elements(self.softmax)}
+
+    def head_sizes(self, course: Course) -> tuple[int, int]:
+        """That of the queries and keys, and that of the values."""
+        product, values = self.before[-1], self.after[-1]
+        operands = [it for it in course.inputs_of(product) if it.shape != product.shape]
+        value = elements(values) * self.softmax.shape[-1] // max(elements(self.softmax), 1)
+        if not operands:
+            return value, value
+        _, rows, columns = operands[0].shape
+        return columns if rows == product.shape[1] else rows, value
+
+
+def fused_attention(run: Run) -> Iterator[Change]:
+    on_host = run.device == "cpu"
+    for timeline in run.timelines:
+        found = _fusible(timeline.course, on_host)
+        # The CPU's fused kernel has no dropout, so taking that out is the last resort.
+        kept = [it for it in found if not (on_host and it.has_dropout)]
+        if found:
+            yield _remedy(timeline, kept or found, on_host, drops_dropout=not kept)
+            return
+
+
+def _remedy(timeline: Timeline, found: list[_Attention], on_host: bool, drops_dropout: bool) -> Change:
+    course, largest = timeline.course, max(found, key=lambda it: elements(it.softmax))
+    at, *others = timeline.lines_of(it.scores for it in found) or (None,)
+    switch = _switch(_layers_around(course.call_of(largest.softmax.number), course))
+    needs = list(dict.fromkeys(need for it in found for need in _needs(it, course, on_host, bool(switch))))
+    if drops_dropout:
+        needs.append("set the attention's dropout to 0, since the CPU's fused kernel has none")
+    if not largest.fell_back:
+        steps = [switch] if switch else [_USE_IT + _arguments(found, drops_dropout), _LAYOUT]
+    else:
+        steps = [_FELL_BACK] if switch else [_FELL_BACK, _LAYOUT]
+    if not switch and any(len(it.softmax.shape) < _RANK for it in found):
+        steps[-1] += f", {_ONE_HEAD}"
+    has_the_rank = switch or all(len(it.softmax.shape) == _RANK for it in found)
+    caveat = None
+    if largest.fell_back and has_the_rank and not needs:
+        needs, caveat = [_ASK_WHY.format("FLASH" if on_host else "EFFICIENT")], _IF_REMOVED
+    elif any(it.learns_a_bias for it in found):
+        caveat = "the figure is too low by a bias that learns, which stays whole, as does its gradient"
+    elif switch and not on_host and any(_is_unaligned(it, course) for it in found):
+        caveat = _IF_REMOVED
+    also = [f"do the same at {', '.join(map(str, others))}"] if others and not switch else []
+    return _fusing(
+        "; ".join((*steps, *needs, *also)),
+        partial(_without_scores, on_host, drops_dropout),
+        "yes" if drops_dropout else "no",
+        caveat or ("attention is trained without dropout" if drops_dropout else None),
+        at,
+        is_sure=not caveat,
+    )
+
+
+def _arguments(found: list[_Attention], drops_dropout: bool) -> str:
+    """What the function must be told, to compute the same."""
+    words = ["`scale` if that is not 1/sqrt(size)"]
+    if any(node.operation in _MASKS for it in found for node in it.before):
+        words.append("`is_causal` or `attn_mask` (True where it may attend)")
+    if any(it.has_dropout for it in found) and not drops_dropout:
+        words.append("`dropout_p` in training")
+    return f", with {', and '.join(words)}"
+
+
+def _needs(attention: _Attention, course: Course, on_host: bool, is_librarys: bool) -> Iterator[str]:
+    """What the kernels ask of these inputs, beyond their layout."""
+    query, value = attention.head_sizes(course)
+    # The plain kernel widens its inputs first.
+    types = {node.dtype for node in course.nodes.values()}
+    if not on_host and not course.has_bfloat16 and "bfloat16" in types:
+        yield "this GPU has no fused kernel for bfloat16, so use float16, with `torch.amp.GradScaler`"
+    if not on_host and attention.softmax.dtype == "float64":
+        yield "no fused kernel takes float64, so give it float32"
+    if on_host and query != value:
+        size = max(query, value)
+    elif not on_host and _is_unaligned(attention, course):
+        size = max(query, value) + -max(query, value) % _SAFE_HEAD_MULTIPLE
+    else:
+        return
+    if is_librarys:
+        yield f"the kernel needs heads of {size}, and these have {query}"
+    else:
+        yield f"pad each head with zeros to {size}, pass the old `scale`, and cut the result back"
+
+
+def _is_unaligned(attention: _Attention, course: Course) -> bool:
+    is_narrow = any(node.width == 2 for node in course.nodes.values())
+    width = 2 if is_narrow else attention.before[-1].width
+    return any(size * width % _ALIGNMENT for size in attention.head_sizes(course))
+
+
+def _layers_around(call: int | None, course: Course) -> list[Layer]:
+    return [] if call is None else [course.layers[it] for it in course.lineage(course.calls[call].layer)]
+
+
+def _switch(layers: list[Layer]) -> str | None:
+    """That of a library's module, whose code the user cannot change."""
+    if layers and _MULTIHEAD in layers[-1].bases:
+        return "call `MultiheadAttention` with `need_weights=False`"
+    if layers and layers[-1].bases[0].startswith("transformers."):
+        maker = "`from_pretrained`" if any(it.is_pretrained for it in layers) else "its configuration"
+        return f'give {maker} `attn_implementation="sdpa"`, if the model supports it'
+    return None
+
+
+def _attentions(course: Course) -> Iterator[_Attention]:
+    for node in course.nodes.values():
+        if node.operation in ("Softmax", _SOFTMAX_OF_THE_FALLBACK):
+            before = follow(node, course.inputs_of, _BATCHED_PRODUCTS)
+            after = follow(node, course.consumers_of, _BATCHED_PRODUCTS)
+            if before and after:
+                yield _Attention(before, after)
+
+
+def plain_kernel(course: Course) -> Iterator[Node]:
+    """The nodes of `scaled_dot_product_attention` where it has fallen back to that."""
+    return (node for it in _attentions(course) if it.fell_back for node in (*it.before, *it.after))
+
+
+def _fusible(course: Course, on_host: bool) -> list[_Attention]:
+    found = []
+    for attention in _attentions(course):
+        steps = (*attention.before[1:], *attention.after[1:])
+        is_plain = all(node.operation in _FUSIBLE for node in steps)
+        # A kernel does not give out its weights, and the CPU's has no gradient for a bias.
+        readers = (course.consumers_of(node) for node in attention.after[:-1])
+        is_read = any(sum(it.number in course.backward_of for it in nodes) > 1 for nodes in readers)
+        if is_plain and not is_read and not (on_host and attention.learns_a_bias):
+            found.append(attention)
+    return found
+
+
+def _without_scores(
+    on_host: bool, drops_dropout: bool, timeline: Timeline, blocks: list[Block]
+) -> list[Block]:
+    found = (
+        it for it in _fusible(timeline.course, on_host) if drops_dropout or not (on_host and it.has_dropout)
+    )
+    return _without(found, timeline, blocks)
+
+
+def _without(found: Iterator[_Attention], timeline: Timeline, blocks: list[Block]) -> list[Block]:
+    scores = {number for attention in found for number in attention.scores}
+    return [it for it in blocks if it.node not in scores or not timeline.is_of_its_node(it)]
+
+
+def without_any_scores(timeline: Timeline, blocks: list[Block]) -> list[Block]:
+    """Those that have a number for each pair of positions, whether or not a kernel could do without."""
+    if timeline.course.nodes:
+        return _without(_attentions(timeline.course), timeline, blocks)
+    return _without_bare_scores(timeline, blocks)
+
+
+def fused_attention_in_inference(run: Run) -> Iterator[Change]:
+    found = [] if run.has_a_graph else [(it, line) for line in run.timelines for it in _bare_scores(line)]
+    if not found:
+        return
+    block, timeline = max(found, key=lambda pair: pair[0].size)
+    course = timeline.course
+    switch = _switch(_layers_around(course.call_at(block.born), course))
+    sizes = "the same size" if run.device == "cpu" else f"sizes that are multiples of {_SAFE_HEAD_MULTIPLE}"
+    layout = f"{_LAYOUT}, {_ONE_HEAD}; their heads must have {sizes}"
+    if block.at in _lines_with("scaled_dot_product_attention(", course):
+        setting, caveat = f"{_FELL_BACK}; {layout}", _IF_REMOVED
+    else:
+        setting = switch or f"{_USE_IT}, with your `scale` and `attn_mask`; {layout}"
+        caveat = "the figure holds only if this is plain attention, which there is no graph to show"
+    yield _fusing(
+        setting, _without_bare_scores, caveat=caveat, at=place(course.place(block.at)), is_sure=False
+    )
+
+
+def _bare_scores(timeline: Timeline) -> Iterator[Block]:
+    """What a line with a softmax makes, if it has room for each pair of positions in its module's input."""
+    course, pairs, inputs = timeline.course, {}, {}
+    for block in timeline.blocks:
+        match block.shape:
+            case (batch, length, _):
+                pairs.update(dict.fromkeys(block.input_of, batch * length**2))
+            case (batch, _, height, width):
+                pairs.update(dict.fromkeys(block.input_of, batch * (height * width) ** 2))
+            case _:
+                continue
+        inputs.update(dict.fromkeys(block.input_of, block.size))
+    by_hand, fused = _lines_with("softmax(", course), _lines_with("scaled_dot_product_attention(", course)
+    made = [(it, course.call_at(it.born)) for it in timeline.blocks if it.at in by_hand or it.at in fused]
+    counts = Counter((call, block.size) for block, call in made)
+    for block, call in made:
+        if call is None or not pairs.get(call) or block.size % pairs[call]:
+            continue
+        # A fused kernel makes only its result and a mask. The plain one makes the scores twice.
+        if block.at in by_hand or (counts[call, block.size] > 1 and block.size > inputs[call] * _WIDER):
+            yield block
+
+
+def _lines_with(words: str, course: Course) -> set[int]:
+    lines = enumerate(map(place, course.places))
+    return {at for at, line in lines if line and words in (line.source or "")}
+
+
+def _without_bare_scores(timeline: Timeline, blocks: list[Block]) -> list[Block]:
+    """The same call makes the scores, scales them and masks them, each time in a block of that size."""
+    call_at = timeline.course.call_at
+    scores = {(call_at(block.born), block.size) for block in _bare_scores(timeline)}
+    return [block for block in blocks if (call_at(block.born), block.size) not in scores]
