@@ -238,3 +238,25 @@ for x in loader:
     loss = model(x).sum() + penalty(model){UPDATE}"""
     [finding] = check(text + training * trains)
     assert finding.fix is None and "loss reads" in finding.help
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_item_is_offered_only_for_one_number(reduction):
+    text = f"""{START}
+total = 0
+for x in loader:
+    errors = torch.nn.functional.mse_loss(model(x), x, reduction={reduction!r})
+    errors.mean().backward()
+    total += errors
+"""
+    (finding,) = check(text)
+    names = {}
+    exec(text, names)
+    assert ("item()" in finding.help) == (names["errors"].numel() == 1)
+
+
+def test_the_help_for_an_evaluation_leaves_no_finding():
+    loop = "model.eval()\nkept = []\nfor x in loader:\n    {}kept.append(model(x){})\n"
+    (finding,) = check(START + loop.format("", ""))
+    assert "no_grad" in finding.help
+    assert not check(START + loop.format("with torch.no_grad(): ", ".detach()"))

@@ -20,6 +20,8 @@ class Hook:
     # Positions, after `self`: of an argument that carries a graph, and of one that is a module.
     live_argument: int | None = None
     module_argument: int | None = None
+    # The module's step that runs just before it. Its result is the argument after the module, or the first.
+    follows: str = ""
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 from typing import NamedTuple
 
-from torchmemlint.analysis.interpret import functions, loops, objects
+from torchmemlint.analysis.interpret import functions, heap, loops, objects
 from torchmemlint.analysis.interpret.interpreter import Interpreter
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.interpret.tensors import backward
@@ -99,6 +100,8 @@ def _call_repeatedly(m: Machine, run: Run, function: Function, hook: Hook | None
         arguments = objects.open_arguments(m, function)
         loop.items += arguments.values()
         _describe(arguments, hook)
+        if hook and hook.follows:
+            _run_step_before(m, run, arguments, hook)
         m.context.depth += hook is _FORWARD
         frame = functions.follow(m, function, arguments, scope.node, is_hook=hook is not None)
         assert frame.result
@@ -109,8 +112,7 @@ def _call_repeatedly(m: Machine, run: Run, function: Function, hook: Hook | None
         ]
         run.frame = run.frame or frame
         if hook and hook.returns_loss:
-            for loss in map(_loss_in, leaves(frame.result)):
-                backward(m, loss, Arguments(), scope.node)
+            _backpropagate(m, frame.result, scope.node)
         if hook and hook.repeats and run.instance and run.with_other_methods:
             _run_other_methods(m, run, run.instance, each_step=True)
 
@@ -127,11 +129,45 @@ def _describe(arguments: Arguments, hook: Hook | None) -> None:
             value.live_because = f"`{value.name}` is taken to carry a graph, as it does in training"
 
 
-def _loss_in(result: Value) -> Value:
-    if not isinstance(result, Container):
-        return result
-    cell = result.cells.get("loss" if result.kind == "dict" else 0)
-    return cell.value if cell and cell.value else result
+def _backpropagate(m: Machine, result: Value, node: ast.AST) -> None:
+    """As a framework does with what a step returns."""
+    for each in leaves(result):
+        cell = each.cells.get("loss" if each.kind == "dict" else 0) if isinstance(each, Container) else None
+        backward(m, cell.value if cell and cell.value else each, Arguments(), node)
+
+
+def _run_step_before(m: Machine, run: Run, arguments: Arguments, hook: Hook) -> None:
+    """Give the hook the module and the outputs that the step leaves. Only their loss is detached."""
+    position, node = hook.module_argument, m.entry.node
+    module = run.instance if position is None else _only_module_with(m, hook.follows)
+    step = module and objects.known_attribute(m, module, hook.follows, node)
+    if not (module and isinstance(step, Function)):
+        return
+    result = _run_unreported(m, run, step)
+    _backpropagate(m, result, node)
+    outputs = heap.copy(m, result, "dict", node) if isinstance(result, Container) else m.plain(node)
+    if isinstance(outputs, Container):
+        heap.store_at(m, outputs, "loss", m.plain(node), node)
+    given = {0: outputs} if position is None else {position: module, position + 1: outputs}
+    arguments.positional = [given.get(place, each) for place, each in enumerate(arguments.positional)]
+
+
+def _only_module_with(m: Machine, method: str) -> Instance | None:
+    """A callback serves the module of its own file, if that has just one."""
+    match [each for each in m.entry.module.top.children if each.is_class and method in each.locals]:
+        case [scope]:
+            with m.aside(m.frame):
+                return _instance(m, Class(scope, _frame_around(m, scope)), is_built=True)
+    return None
+
+
+def _run_unreported(m: Machine, run: Run, method: Function) -> Value:
+    """It has a run of its own, which reports what it does."""
+    run.afterwards.add(method.scope)
+    visited, m.visited = m.visited, set()
+    result = objects.call_openly(m, method)
+    m.visited = visited
+    return result
 
 
 def _run_other_methods(m: Machine, run: Run, instance: Instance, each_step: bool = False) -> None:
@@ -167,10 +203,7 @@ def _run_other_methods(m: Machine, run: Run, instance: Instance, each_step: bool
                 and cls.body.closure
                 and scope.name != "__init__"
             ):
-                run.afterwards.add(scope)
-                visited, m.visited = m.visited, set()
-                result = objects.call_openly(m, Function(scope, cls.body.closure, instance))
-                m.visited = visited
+                result = _run_unreported(m, run, Function(scope, cls.body.closure, instance))
                 run.results += [] if hook else [result]
 
 

@@ -28,6 +28,7 @@ from torchmemlint.analysis.values.objects import (
     Instance,
     Network,
     Optimizer,
+    Switch,
 )
 from torchmemlint.analysis.values.trace import Escape, Operation, Store, Trace
 from torchmemlint.project.garbage import track
@@ -171,10 +172,10 @@ class Machine(ABC):
                 return None if parts[0] is None else not parts[0]
             decisive = value.kind == "any"
             return decisive if decisive in parts else None if None in parts else not decisive
-        has_no_length = isinstance(value, Function | Optimizer) or (
-            type(value) is Network and not value.layer
-        )
-        return has_no_length or None
+        if type(value) is Network:
+            # A container of layers may be empty.
+            return None if value.layer else True
+        return True if isinstance(value, Function | Optimizer | Switch) else None
 
     def refine(self, value: Value) -> Value:
         """What is left of `value` under the conditions that hold here."""

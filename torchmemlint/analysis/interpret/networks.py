@@ -120,6 +120,7 @@ def call(m: Machine, network: Network, arguments: Arguments, node: ast.AST) -> V
             m.trace.mutations.append((m.here(node), tensors.storage_of(arguments.positional[0])))
         effect = Effect.LOSS if network.layer.endswith("Loss") else Effect.KEEPS
         output = tensors.derive(m, network.layer, effect, arguments.values(), node)
+        tensors.note_reduction(output, network.arguments)
         return run_hooks(m, network, arguments, output, output.site)
     event = begin_call(m, network, arguments, node)
     forward = network.cls and objects.find(m, network.cls, "forward", node)

@@ -263,6 +263,8 @@ def inherited(m: Machine, receiver: Value, name: str, arguments: Arguments, node
     if name in conventions.REPORTING_METHODS or name == "__init__":
         receiver.parents += tuple(arguments.values()) if name == "__init__" else ()
         return m.plain(node, *arguments.values())
+    if name == "enter_context" and isinstance(first, Switch):
+        return m.call_method(first, "__enter__", Arguments(), node)
     if name in ("eval", "train") and not arguments.values():
         return networks.call_method(m, receiver, name, arguments, node) or receiver
     result = unknown_method(m, receiver, name, arguments, node)

@@ -86,12 +86,19 @@ def operate(m: Machine, name: str, effect: Effect, arguments: Arguments, node: a
         result.shape, result.is_integer = first.shape, first.is_integer
     if name in SHAPED_METHODS:
         result.shape = _shape_in(arguments.after(1))
+    note_reduction(result, arguments)
     if "out" in arguments.keywords:
         arguments.keywords["out"].subject.put(result)
     if constant(arguments.keywords.get("requires_grad")) is True:
         result.take_role(Role.LEAF)
     result.place = place_named_by(arguments.keywords.get("device")) or result.place
     return result
+
+
+def note_reduction(loss: Tensor, options: Arguments) -> None:
+    """Without a reduction, a loss has a number for each item."""
+    if "reduction" in options.keywords and constant(options.keywords["reduction"]) not in ("mean", "sum"):
+        loss.shape = (None,)
 
 
 def _rank(m: Machine, name: str, arguments: Arguments, node: ast.AST) -> Value:

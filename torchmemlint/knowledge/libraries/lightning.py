@@ -5,9 +5,10 @@ from torchmemlint.knowledge.library import Hook, Library, each, words
 _STAGES = ("validation", "test", "predict")
 _HOOKS = {
     "training_step": Hook(returns_loss=True),
+    "on_train_batch_end": Hook(follows="training_step"),
     **each(
         Hook(),
-        """on_train_batch_start on_train_batch_end backward on_before_backward on_after_backward
+        """on_train_batch_start backward on_before_backward on_after_backward
         optimizer_step on_before_optimizer_step configure_gradient_clipping on_before_zero_grad
         optimizer_zero_grad""",
     ),
@@ -25,7 +26,10 @@ _HOOKS = {
 }
 # A callback gets the trainer and the module first. Only the loss among a step's outputs is detached.
 _CALLBACK_HOOKS = {
-    **{name: Hook(hook.grad, hook.repeats, module_argument=1) for name, hook in _HOOKS.items()},
+    **{
+        name: Hook(hook.grad, hook.repeats, module_argument=1, follows=hook.follows)
+        for name, hook in _HOOKS.items()
+    },
     "on_before_backward": Hook(module_argument=1, live_argument=2),
 }
 

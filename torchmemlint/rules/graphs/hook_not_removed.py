@@ -6,7 +6,8 @@ hook on a model that it was given and drops the handle, the hook keeps the objec
 collecting after its user is done with it. If it has a backward hook too and keeps live activations, the
 graph and the object hold each other, in a cycle that Python cannot collect.
 
-A registration under an `if` counts as repeated only if the test asks for nothing but a layer's type or name.
+A registration under an `if` counts as repeated only if the test asks for a layer's type or name, or for
+every so many steps.
 
 ## Bad
 
@@ -128,7 +129,9 @@ class HookNotRemoved(Rule):
 
     def _repeats_on(self, module: Value, site: Site, step: Loop) -> bool:
         steps = self.flow.steps
-        if not all(self._picks_layers(guard.test, step) for guard in site.conditions(step)):
+        # What holds every so many steps holds again and again.
+        tests = [each.test for each in site.conditions(step) if not (each.test and _is_periodic(each.test))]
+        if not all(self._picks_layers(each, step) for each in tests):
             return False
         if steps.kind(step) is Step.OTHER and not steps.models_run_in(step):
             return False
@@ -191,6 +194,11 @@ class HookNotRemoved(Rule):
                         holder=holder,
                         trail=[self.mark(node, "the object's hooks are registered here")],
                     )
+
+
+def _is_periodic(test: Value) -> bool:
+    operands = (each.site.node for each in (test, *test.parents) if type(each) is not Const)
+    return any(isinstance(each, ast.BinOp) and isinstance(each.op, ast.Mod) for each in operands)
 
 
 def _operands(value: Value) -> Iterator[Value]:

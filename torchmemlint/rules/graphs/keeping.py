@@ -7,13 +7,14 @@ from collections.abc import Callable, Hashable, Iterator
 
 import libcst as cst
 
-from torchmemlint.analysis.flow.answers import NO, YES, Answer, Mark, unless
+from torchmemlint.analysis.flow.answers import NO, YES, Answer, Mark, text_at, unless
 from torchmemlint.analysis.flow.graphs import is_trainable
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.leaks import Fate, Graph
 from torchmemlint.analysis.flow.lineage import effect_of, is_one_of
 from torchmemlint.analysis.flow.mentions import mentions_anywhere, mentions_in
 from torchmemlint.analysis.flow.questions import Flow, anchor
+from torchmemlint.analysis.flow.sizes import shape_of
 from torchmemlint.analysis.flow.steps import Step, during, repetition
 from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Member, Result, leaves
@@ -196,6 +197,10 @@ class KeepingRule(Rule):
     ) -> Report:
         flow, (level, cost) = self.flow, graded(self.flow, keep, graph)
         statement = graph.blamed.statement
+        if keep.site.frame.scope.module is not self.module and not self.terms(
+            store_in(node).values, keep, graph
+        ):
+            help += f": in `{keep.site.frame.scope.name}`, at `{text_at(keep.site)}`"
         if _is_inference(flow, keep, graph):
             help += ", and run the model under `torch.no_grad()`, as it is in eval mode"
         report = self.report(
@@ -289,7 +294,9 @@ class KeepingRule(Rule):
         """So it is one number."""
         value = self.flow.value(term)
         roots = self.flow.graphs.evidence.roots
-        return value is not None and (value in roots or effect_of(value) is Effect.LOSS)
+        return value is not None and (
+            value in roots or (effect_of(value) is Effect.LOSS and not shape_of(value))
+        )
 
     def _is_a_bundle(self, term: cst.BaseExpression) -> bool:
         """A tuple, a dict or an object, which has no `detach`."""

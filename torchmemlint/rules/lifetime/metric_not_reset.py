@@ -43,25 +43,26 @@ class Scorer:
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import libcst as cst
 
 from torchmemlint.analysis.flow.answers import NO, YES, Answer, mark, maybe, unless
 from torchmemlint.analysis.flow.keeps import Keep
-from torchmemlint.analysis.flow.lineage import ingredients
+from torchmemlint.analysis.flow.lineage import ingredients, name_of
 from torchmemlint.analysis.flow.liveness import parents
 from torchmemlint.analysis.flow.mentions import loops_around, mentions_anywhere, mentions_in
 from torchmemlint.analysis.flow.questions import Flow
-from torchmemlint.analysis.flow.steps import repetition
-from torchmemlint.analysis.values.base import Over, Site
-from torchmemlint.analysis.values.data import constant
-from torchmemlint.analysis.values.objects import Container
+from torchmemlint.analysis.flow.steps import Step, during, repetition
+from torchmemlint.analysis.values.base import Loop, Over, Site, Value
+from torchmemlint.analysis.values.data import Result, constant
+from torchmemlint.analysis.values.objects import Container, External
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.knowledge.libraries import lightning, torchmetrics
 from torchmemlint.project.modules import Scope
+from torchmemlint.project.work import reachable
 from torchmemlint.rules.patterns import dotted, last_name, receiver
-from torchmemlint.rules.rule import Rule
+from torchmemlint.rules.rule import Report, Rule
 from torchmemlint.settings import AnalysisOptions
 
 _METRICS = torchmetrics.GROWING.union(torchmetrics.STORED_BEFORE)
@@ -75,7 +76,7 @@ class MetricNotReset(Rule):
     code, name = "TML405", "metric-not-reset"
     summary = "A metric or a list of step outputs is never reset"
     measure = "stored"
-    watches = ("torchmetrics.*", Keep)
+    watches = ("torchmetrics.*", ".update", Keep)
     cost = "it grows with every step, for the whole run"
 
     @classmethod
@@ -84,7 +85,9 @@ class MetricNotReset(Rule):
 
     @classmethod
     def notices(cls, flow: Flow, site: Site, event: Operation | Keep) -> bool:
-        return site is event.site and (isinstance(event, Operation) or site.frame.is_hook)
+        if isinstance(event, Keep):
+            return site is event.site and site.frame.is_hook
+        return site is event.site and (event.receiver is None or bool(_buildings(flow, event.receiver)))
 
     def visit_Assign(self, node: cst.Assign) -> None:
         """`self.auroc = AUROC()`, also if it is moved, cloned or in a collection."""
@@ -126,16 +129,36 @@ class MetricNotReset(Rule):
             call = self.tree_at(site, update.call)
             if isinstance(call, cst.Call) and (is_per_epoch or not computed):
                 metric = call.func if update.how == "()" else receiver(call)
-                report = self.report(
-                    call,
-                    f"{self.quoted(metric)} stores what it is given here, and is never reset",
-                    when=stores,
-                    help="call its `reset()` once its value is read, or use `torchmetrics.functional`",
-                    holder=metric,
-                    trail=[mark(site, "this metric stores its inputs until `reset()`")],
+                self._report_metric(call, metric, site, stores).step = (
+                    loops[0] if loops else update.scope.node
                 )
-                report.step = loops[0] if loops else update.scope.node
             return
+
+    def check_update(self, node: cst.Call, update: Operation, metric: Value) -> None:
+        """However the metric got here, the run shows an epoch's `compute()` and nothing that resets it."""
+        flow, loops = self.flow, [each for each in update.site.loops() if each.over is not Over.CALLS]
+        has_passes = any(flow.steps.kind(each) >= Step.BATCHES for each in loops[:-1])
+        if not has_passes or any("reset" in each.scope.module.called for each in flow.trace.frames):
+            return
+        given_away = (each.value for each in during(flow.reach.escapes, loops[-1]))
+        lost = {building for each in given_away for building in _buildings(flow, each)}
+        read = (each.receiver for each in during(flow.trace.named(".compute"), loops[-1]) if each.receiver)
+        computed = {building for each in read for building in _buildings(flow, each)}
+        for building in _buildings(flow, metric):
+            if building in computed - lost and not _is_copied_in(loops[-1], metric):
+                self._report_metric(
+                    node, receiver(node), building.site, _stores_inputs(building)
+                ).step = loops[0].node
+
+    def _report_metric(self, call: cst.Call, metric: cst.CSTNode | None, made: Site, when: Answer) -> Report:
+        return self.report(
+            call,
+            f"{self.quoted(metric)} stores what it is given here, and is never reset",
+            when=when,
+            help="call its `reset()` once its value is read, or use `torchmetrics.functional`",
+            holder=metric,
+            trail=[mark(made, "this metric stores its inputs until `reset()`")],
+        )
 
     def _is_repeated(self, method: Scope) -> bool:
         """A framework drives its class, or some loop calls it."""
@@ -147,8 +170,10 @@ class MetricNotReset(Rule):
         )
 
     def visit_Call(self, node: cst.Call) -> None:
-        """`self.outputs.append(output)`, in a step of Lightning's."""
+        """`metrics[phase].update(...)`; and `self.outputs.append(output)`, in a step of Lightning's."""
         flow, outputs = self.flow, receiver(node)
+        for update in flow.operations(node, ".update"):
+            self.check_update(node, update, update.receiver or update.result)
         is_in_a_step = flow.frame.is_hook and flow.scope.name in lightning.EACH_EPOCH
         if not (is_in_a_step and isinstance(outputs, cst.Attribute)):
             return
@@ -175,6 +200,30 @@ class MetricNotReset(Rule):
             if how in _EMPTIES or is_replaced or (how in ("argument", "[]") and "clear" in scope.uses.called):
                 return True
         return False
+
+
+def _forms(metric: Value) -> list[Value]:
+    """It, and what it is picked, copied or collected from."""
+
+    def before(value: Value) -> Iterable[Value]:
+        if isinstance(value, Result):
+            is_built_on = value.call.method == "clone" or isinstance(value.call.callee, External)
+            return value.parents if is_built_on else ()
+        return value.members() if isinstance(value, Container) else value.parents
+
+    return list(reachable([metric], before))
+
+
+def _buildings(flow: Flow, metric: Value) -> list[Operation]:
+    names = [each for each in flow.trace.operations if each.startswith("torchmetrics.")]
+    forms = _forms(metric) if names else []
+    return [each for each in flow.trace.named(*names) if each.result in forms]
+
+
+def _is_copied_in(loop: Loop, metric: Value) -> bool:
+    """Each epoch makes or clones its own."""
+    made = (each for each in _forms(metric) if isinstance(each, Result) or name_of(each) == "clone")
+    return any(loop.spans(each.born) for each in made)
 
 
 def _stores_inputs(building: Operation) -> Answer:
