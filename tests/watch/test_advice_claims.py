@@ -2,6 +2,7 @@
 
 import copy
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -47,6 +48,10 @@ LOSSES = {
     "differences": lambda x: (x[:, None, :4] - x[:, :4]).abs().mean(),
     "ranks": lambda x: (x[:, :1] - x[:, 0]).relu().mean(),
     "einsum": lambda x: torch.einsum("id,jd->ij", x, x).logsumexp(1).mean(),
+    "several passages": lambda x: (x[:, :8] @ x[:, 8:32].reshape(-1, 8).T).logsumexp(1).mean(),
+    "fixed keys": lambda x: torch.einsum("id,jd->ij", x, x.detach()).logsumexp(1).mean(),
+    "cosines": lambda x: functional.cosine_similarity(x[:, None, :8], x[None, :, :8], dim=-1).exp().mean(),
+    "negatives by index": lambda x: (x * x[torch.arange(len(x)).flip(0)]).mean(),
     "neighbours": lambda x: (x * x.roll(1, 0)).mean(),
     "survival": lambda x: x[:, 0].logcumsumexp(0).mean(),
     "batch norm": lambda x: functional.batch_norm(x, None, None, training=True).exp().mean(),
@@ -66,6 +71,29 @@ def test_a_batch_in_parts_is_said_to_learn_the_same_only_if_its_gradient_is_the_
     assert remedy.changes_learning == ("no" if is_same else "yes")
 
 
+def test_a_penalty_on_weights_alone_is_no_statistic_of_the_batch():
+    def program():
+        weight = net[0].narrow.weight
+        (net(torch.randn(400, 16)).mean() + (weight.T @ weight).norm()).backward()
+
+    net = nn.Sequential(Stage(), Stage(), Stage(), Stage())
+    assert kinds(advised(program))["batch"].changes_learning == "no"
+
+
+class Remembering(nn.Module):
+    def __init__(self, size, is_cache):
+        super().__init__()
+        self.is_cache = is_cache
+        self.register_buffer("offset", None if is_cache else torch.zeros(size))
+
+    def forward(self, x):
+        if self.offset is None:
+            self.offset = torch.ones(x.shape[1])
+        elif not self.is_cache:
+            self.offset = self.offset + 1
+        return x
+
+
 class Stage(nn.Module):
     def __init__(self, wrap=lambda it: it, norm=nn.Identity):
         super().__init__()
@@ -82,6 +110,8 @@ class Stage(nn.Module):
         ({"norm": nn.BatchNorm1d}, False, "no", "no"),
         ({"norm": lambda size: nn.BatchNorm1d(size, track_running_stats=False)}, False, "yes", "no"),
         ({"wrap": nn.utils.parametrizations.spectral_norm}, True, "slightly", "slightly"),
+        ({"norm": partial(Remembering, is_cache=False)}, True, "slightly", "slightly"),
+        ({"norm": partial(Remembering, is_cache=True)}, True, "no", "no"),
     ],
 )
 def test_a_layer_is_judged_by_its_mode_in_training_not_in_a_check_before(options, mode, batch, checkpointing):
@@ -116,6 +146,20 @@ def test_a_mean_with_a_factor_is_still_a_mean(factor):
     net, batch = Stage(), torch.randn(1024, 16)
     report = advised(lambda: [(net(batch).square().mean() * factor).backward() for _ in range(2)])
     assert kinds(report)["batch"].setting.endswith("divide the loss by 2")
+
+
+def test_a_smoothed_cross_entropy_is_a_mean():
+    net, batch, labels = Stage(), torch.randn(1024, 16), torch.zeros(1024, dtype=torch.long)
+    report = advised(lambda: functional.cross_entropy(net(batch), labels, label_smoothing=0.1).backward())
+    assert kinds(report)["batch"].setting.endswith("divide the loss by 2")
+
+
+def test_accelerate_accumulates_and_divides_by_itself():
+    net, batch = Stage(), torch.randn(1024, 16)
+    library = {"__name__": "accelerate.accelerator"}
+    exec("def backward(loss): loss.backward()", library)
+    setting = kinds(advised(lambda: library["backward"](net(batch).mean())))["batch"].setting
+    assert "`gradient_accumulation_steps`" in setting and "divide the loss" not in setting
 
 
 class Attention(nn.Module):
@@ -167,7 +211,8 @@ def test_fused_attention_says_all_that_the_kernel_needs(attend, query_size, lear
     def changed():
         attending(lambda *inputs: as_the_help_says(remedy.setting, *inputs), query_size, learns)
 
-    assert remedy.saved_bytes == pytest.approx(report.peak.bytes - peak_by_the_profiler(changed), rel=0.2)
+    measured = peak_by_the_profiler(changed)
+    assert remedy.saved_bytes == pytest.approx(report.peak.bytes - measured, rel=0.2)
     assert "fused attention" not in kinds(advised(changed))
 
 
@@ -188,7 +233,7 @@ def test_the_cpu_fuses_attention_only_without_its_dropout():
 
     report = advised(lambda: program(0.1))
     remedy, measured = kinds(report)["fused attention"], peak_by_the_profiler(lambda: program(0))
-    assert remedy.changes_learning == "yes" and "dropout to 0" in remedy.setting
+    assert remedy.changes_learning == "yes" and "`dropout` to 0" in remedy.setting
     assert remedy.saved_bytes == pytest.approx(report.peak.bytes - measured, rel=0.1)
 
 

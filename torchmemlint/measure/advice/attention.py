@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -16,32 +16,12 @@ from torchmemlint.runtime.watch.peak.timeline import Layer, Node
 _BATCHED_PRODUCTS = ("Bmm", "Baddbmm")
 _DROPOUTS = ("Mul", "NativeDropout")
 _MASKS = ("MaskedFill", "Add", "Where", "Baddbmm")
-# What a kernel can do to the scores. It has no function such as tanh.
-_FUSIBLE = (
-    *(
-        *_BATCHED_PRODUCTS,
-        *_DROPOUTS,
-        *_MASKS,
-        "Div",
-        "Sub",
-        "Maximum",
-        "ToCopy",
-        "Clone",
-        "Alias",
-        "CopySlices",
-    ),
-    *(
-        "View",
-        "UnsafeView",
-        "ReshapeAlias",
-        "Expand",
-        "Slice",
-        "Squeeze",
-        "Unsqueeze",
-        "Permute",
-        "Transpose",
-    ),
+_VIEWS = (
+    *("View", "UnsafeView", "ReshapeAlias", "Expand", "Slice", "Squeeze", "Unsqueeze"),
+    *("Permute", "Transpose", "Clone", "Alias"),
 )
+# What a kernel can do to the scores. It has no function such as tanh.
+_FUSIBLE = (*_BATCHED_PRODUCTS, *_DROPOUTS, *_MASKS, *_VIEWS, "Div", "Sub", "Maximum", "ToCopy", "CopySlices")
 # Only the plain kernel of `scaled_dot_product_attention` has it.
 _SOFTMAX_OF_THE_FALLBACK = "SafeSoftmax"
 _MULTIHEAD = "torch.nn.modules.activation.MultiheadAttention"
@@ -52,6 +32,7 @@ _RANK = 4
 _WIDER = 3
 
 _USE_IT = "use `F.scaled_dot_product_attention(q, k, v)` for the two products and the softmax"
+_WITHOUT_WEIGHTS = "call `MultiheadAttention` with `need_weights=False`"
 _FELL_BACK = "`scaled_dot_product_attention` fell back to its plain kernel"
 _LAYOUT = "give it q, k and v as [batch, heads, length, size], with the last dimension contiguous"
 _ONE_HEAD = "as `q[:, None].contiguous()` does for one head"
@@ -118,7 +99,8 @@ def _remedy(timeline: Timeline, found: list[_Attention], on_host: bool, drops_dr
     switch = _switch(_layers_around(course.call_of(largest.softmax.number), course))
     needs = list(dict.fromkeys(need for it in found for need in _needs(it, course, on_host, bool(switch))))
     if drops_dropout:
-        needs.append("set the attention's dropout to 0, since the CPU's fused kernel has none")
+        dropout = "each `MultiheadAttention`'s `dropout`" if switch == _WITHOUT_WEIGHTS else "its dropout"
+        needs.append(f"set {dropout} to 0, since the CPU's fused kernel has none")
     if not largest.fell_back:
         steps = [switch] if switch else [_USE_IT + _arguments(found, drops_dropout), _LAYOUT]
     else:
@@ -156,23 +138,24 @@ def _arguments(found: list[_Attention], drops_dropout: bool) -> str:
 
 def _needs(attention: _Attention, course: Course, on_host: bool, is_librarys: bool) -> Iterator[str]:
     """What the kernels ask of these inputs, beyond their layout."""
-    query, value = attention.head_sizes(course)
     # The plain kernel widens its inputs first.
     types = {node.dtype for node in course.nodes.values()}
     if not on_host and not course.has_bfloat16 and "bfloat16" in types:
         yield "this GPU has no fused kernel for bfloat16, so use float16, with `torch.amp.GradScaler`"
     if not on_host and attention.softmax.dtype == "float64":
         yield "no fused kernel takes float64, so give it float32"
-    if on_host and query != value:
-        size = max(query, value)
-    elif not on_host and _is_unaligned(attention, course):
-        size = max(query, value) + -max(query, value) % _SAFE_HEAD_MULTIPLE
-    else:
-        return
-    if is_librarys:
-        yield f"the kernel needs heads of {size}, and these have {query}"
-    else:
+    if (size := _padded_size(attention, course, on_host)) and is_librarys:
+        yield f"the kernel needs heads of {size}, and these have {min(attention.head_sizes(course))}"
+    elif size:
         yield f"pad each head with zeros to {size}, pass the old `scale`, and cut the result back"
+
+
+def _padded_size(attention: _Attention, course: Course, on_host: bool) -> int | None:
+    query, value = attention.head_sizes(course)
+    size = max(query, value)
+    if on_host:
+        return size if query != value else None
+    return size + -size % _SAFE_HEAD_MULTIPLE if _is_unaligned(attention, course) else None
 
 
 def _is_unaligned(attention: _Attention, course: Course) -> bool:
@@ -188,7 +171,7 @@ def _layers_around(call: int | None, course: Course) -> list[Layer]:
 def _switch(layers: list[Layer]) -> str | None:
     """That of a library's module, whose code the user cannot change."""
     if layers and _MULTIHEAD in layers[-1].bases:
-        return "call `MultiheadAttention` with `need_weights=False`"
+        return _WITHOUT_WEIGHTS
     if layers and layers[-1].bases[0].startswith("transformers."):
         maker = "`from_pretrained`" if any(it.is_pretrained for it in layers) else "its configuration"
         return f'give {maker} `attn_implementation="sdpa"`, if the model supports it'
@@ -225,13 +208,42 @@ def _fusible(course: Course, on_host: bool) -> list[_Attention]:
 def _without_scores(
     on_host: bool, drops_dropout: bool, timeline: Timeline, blocks: list[Block]
 ) -> list[Block]:
-    found = (
-        it for it in _fusible(timeline.course, on_host) if drops_dropout or not (on_host and it.has_dropout)
-    )
-    return _without(found, timeline, blocks)
+    found = _fusible(timeline.course, on_host)
+    fused = [it for it in found if drops_dropout or not (on_host and it.has_dropout)]
+    saved = {block.node for block in blocks if block.savers}
+    added = (block for it in fused for block in _of_the_kernel(it, timeline, on_host, saved))
+    return [*_without(fused, timeline, blocks), *added]
 
 
-def _without(found: Iterator[_Attention], timeline: Timeline, blocks: list[Block]) -> list[Block]:
+def _of_the_kernel(
+    attention: _Attention, timeline: Timeline, on_host: bool, saved: set[int | None]
+) -> Iterator[Block]:
+    """It keeps its result and any padding, and has all gradients at once."""
+    course, first, last = timeline.course, attention.before[-1], attention.after[-1]
+    if not (undone := timeline.undone(attention.softmax.number)):
+        return
+    query, value = attention.head_sizes(course)
+    padded = _padded_size(attention, course, on_host)
+    heads, *lengths = first.shape
+    # For each number in a head.
+    queries, keys = (heads * length * last.width for length in lengths)
+    padding = (queries + keys) * (padded - query) + keys * (padded - value) if padded else 0
+    is_kept = not padded and not saved.isdisjoint(_views_of(last, course))
+    result = queries * (padded or value)
+    born = course.made_by(last.number) - 1
+    yield Block(padding + result * (not is_kept), born, undone, "forward", True, savers=(last.number,))
+    yield Block(padding + result + (queries + keys) * query, undone - 1, undone, "backward", True)
+
+
+def _views_of(node: Node, course: Course) -> Iterator[int]:
+    """With the copy that joins the heads, since a kernel's result needs none."""
+    yield node.number
+    for consumer in course.consumers_of(node):
+        if consumer.operation in _VIEWS:
+            yield from _views_of(consumer, course)
+
+
+def _without(found: Iterable[_Attention], timeline: Timeline, blocks: list[Block]) -> list[Block]:
     scores = {number for attention in found for number in attention.scores}
     return [it for it in blocks if it.node not in scores or not timeline.is_of_its_node(it)]
 

@@ -70,9 +70,9 @@ def _effect(timeline: Timeline, batch: int) -> tuple[Learning, str]:
         return "yes", "each sample is compared with fewer others"
     if any(call.pools_the_batch for call in calls) or is_normed(course, batch):
         return "yes", "batch norm sees fewer samples"
-    if are_pooled(course, batch):
+    if are_pooled(timeline, batch):
         return "yes", "the loss depends on a statistic of the whole batch, and would get each part's"
-    if updating := [course.layers[call.layer].name_of_class for call in calls if call.updates_buffers]:
+    if updating := course.with_state(calls):
         return "slightly", f"the buffers of {listed(updating)} are updated for each part"
     return "no", "not so if the loss compares samples"
 
@@ -95,16 +95,21 @@ def _without_accumulation(batch: int, learning: Learning, caveat: str) -> Iterat
 
 def _how_to_accumulate(course: Course, batch: int, times: int) -> str:
     """By a factor, since a collator may make several rows of each sample."""
-    reduction = losses.reduction(course, batch)
+    reduction, step = losses.reduction(course, batch), ""
     match course.framework:
         case "Trainer":
             size, count = "`per_device_train_batch_size`", "`gradient_accumulation_steps`"
             reduction = "mean" if losses.is_of_transformers(course) else reduction
         case "Lightning":
             size, count = "the loader's `batch_size`", "`accumulate_grad_batches`"
+        # A critic would also accumulate the gradients of its generator's loss.
+        case "Accelerate" if len(course.optimizers) < 2:
+            size, count = "the loader's `batch_size`", "the Accelerator's `gradient_accumulation_steps`"
+            step = ", with each step inside `with accelerator.accumulate(model):` and ending in `zero_grad()`"
         case _:
             return _how_to_accumulate_by_hand(course, reduction, times)
     setting = f"divide {size} by {times}{', rounding up' * (batch % times > 0)}, and multiply {count} by it"
+    setting += step
     if reduction == "mean":
         return setting
     sums = "the loss, which is a sum" if reduction == "sum" else _SUMS
@@ -112,7 +117,7 @@ def _how_to_accumulate(course: Course, batch: int, times: int) -> str:
 
 
 def _how_to_accumulate_by_hand(course: Course, reduction: str | None, times: int) -> str:
-    backward = "`self.manual_backward`" if course.framework else "a backward pass"
+    backward = "`self.manual_backward`" if course.framework == "manual Lightning" else "a backward pass"
     setting = f"split each batch in {times}, with {backward} for each part before the optimizer steps"
     if len(course.optimizers) > 1:
         setting += (
@@ -131,7 +136,7 @@ def _where_to_split(timeline: Timeline, share: float) -> str:
     """The figure is for parts that are made one by one. Slices of a finished batch may save much less."""
     course = timeline.course
     made = [it for it in timeline.blocks if it.scales and it.is_trainings and it.role in ("between", "other")]
-    if not made or course.framework in ("Trainer", "Lightning"):
+    if not made or course.framework in ("Trainer", "Lightning", "Accelerate"):
         return ""
     whole = {id(block) for block in made}
     sliced = [it.but(scales=False) if id(it) in whole else it for it in timeline.blocks]

@@ -53,6 +53,8 @@ class Course:
         # When each traced line began, and its place.
         self.lines: list[list[Any]] = rows["lines"]
         self.has_autocast: bool = rows["has_autocast"]
+        # Whether it makes the backward passes.
+        self.has_accelerate: bool = rows["has_accelerate"]
         self.has_bfloat16: bool = rows["has_bfloat16"]
         self.has_activation_checkpointing: bool = rows["has_activation_checkpointing"]
         self._stage_times = [stage.began for stage in self.stages]
@@ -189,7 +191,8 @@ class Course:
     def framework(self) -> str | None:
         """That of its training, if it has any."""
         calls = [it for it in self.outermost if self.learns(it)] or self.outermost
-        return next((call.framework for call in calls if call.framework), None)
+        found = next((call.framework for call in calls if call.framework), None)
+        return found or ("Accelerate" if self.has_accelerate else None)
 
     def outermost_at(self, time: float) -> Call | None:
         """The last to have begun."""
@@ -203,6 +206,11 @@ class Course:
             if call in wanted or call.outer in found:
                 found.add(index)
                 yield call
+
+    def with_state(self, calls: Iterable[Call]) -> list[str]:
+        """The classes in these calls that keep changing their buffers. A cache is filled only once."""
+        last = {call.layer: call for call in self.within(calls)}
+        return [self.layers[layer].name_of_class for layer, call in last.items() if call.updates_buffers]
 
     def own_line(self, call: Call, others: Iterable[Call]) -> int | None:
         """The user's nearest line that leads to a call, and if possible to none of the others."""

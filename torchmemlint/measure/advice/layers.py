@@ -63,7 +63,7 @@ def checkpointing(run: Run) -> Iterator[Change]:
     if not built_in and (models := [found[0] for found in caching if found]):
         # A layer that ran twice would add its keys to the cache twice.
         setting += ", and set " + listed(f"{course.expression(it)}.config.use_cache = False" for it in models)
-    updating = [course.layers[it.layer].name_of_class for it in course.within(calls) if it.updates_buffers]
+    updating = course.with_state(calls)
     yield Change(
         "checkpointing",
         f"activation checkpointing of {_by_class({call.layer for call in calls}, course)}",

@@ -9,6 +9,7 @@ from torchmemlint.measure.advice.course import Course, elements
 from torchmemlint.runtime.watch.peak.timeline import Node
 
 _NEUTRAL = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze")
+_SMOOTHING = ("Sum", "Neg", "MaskedFill", "Where")
 
 
 def reduction(course: Course, batch: int) -> str | None:
@@ -54,7 +55,17 @@ def _terms(course: Course, is_passed: Callable[[Node], bool]) -> Iterator[Node]:
             yield node
 
 
+def _smoothed_by(node: Node, course: Course) -> Node | None:
+    """Label smoothing adds a sum of a cross-entropy's own logarithms, and reduces it in the same way."""
+    while node.operation in _SMOOTHING and (sources := course.inputs_of(node)):
+        node = sources[0]
+    readers = course.consumers_of(node) if node.operation == "LogSoftmax" else ()
+    return next((reader for reader in readers if reader.reduction), None)
+
+
 def _reduction_of(node: Node, course: Course, batch: int) -> str | None:
+    if node.operation == "Sum" and (smoothed := _smoothed_by(node, course)):
+        return smoothed.reduction
     if node.operation != "Mean" or elements(node) != 1:
         return node.reduction
     # The batch may have been summed over before, as in `errors.sum(0).mean()`.

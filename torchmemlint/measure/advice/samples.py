@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from torchmemlint.measure.advice.course import Course
@@ -18,7 +18,7 @@ _LAYERS = (
     *("Mm", "Addmm", "Bmm", "Convolution", "Embedding", "EmbeddingBag"),
     *("CudnnRnn", "MkldnnRnnLayer", "_Layer"),
 )
-_DISTANCES = ("Cdist", "EuclideanDist", "Pdist")
+_DISTANCES = ("Cdist", "EuclideanDist")
 _PICKS = ("Select", "Unbind")
 _SUMS = ("Sum", "Mean", "Nansum")
 _NORMS = ("LinalgVectorNorm", "Norm")
@@ -47,7 +47,7 @@ def are_connected(timeline: Timeline, rows: int) -> bool:
         # A dense product saves one block for each input, and a sparse matrix has several.
         if len(operands) > len(node.inputs):
             return True
-        if node.shape[1] != rows and any(it.shape == (rows, rows) for it in operands):
+        if node.shape[-1] != rows and any(it.shape == (rows, rows) for it in operands):
             return True
     return False
 
@@ -57,29 +57,49 @@ def are_compared(timeline: Timeline, rows: int) -> bool:
     for count in (rows, 2 * rows):
         for node, operands in _products_of_activations(timeline, count):
             is_frozen_layer = any(it.role == "parameters" or it.is_cast_weight for it in operands)
-            if node.shape[1] == count and not is_frozen_layer:
+            if node.shape[-1] == count and not is_frozen_layer:
                 return True
-    course = timeline.course
-    samples = _of_samples(course, rows)
+    course, samples = timeline.course, _of_samples(timeline, rows)
     for node in (course.nodes[number] for number in samples):
         sources = [it for it in course.inputs_of(node) if it.number in samples]
-        if _makes_pairs(node, sources, rows):
+        if _makes_pairs(node, sources, rows) or _shuffles(node, course, rows):
             return True
-    return False
+    # Some functions, such as `cosine_similarity`, expand both operands first.
+    expanded = (it for it in map(course.nodes.__getitem__, samples) if it.operation == "Expand")
+    squares = (it for it in expanded if tuple(it.shape[:2]) == (rows, rows))
+    return {(rows, 1), (1, rows)} <= {
+        tuple(it.shape[:2]) for node in squares for it in course.inputs_of(node)
+    }
+
+
+def _shuffles(node: Node, course: Course, rows: int) -> bool:
+    """Whether it picks a row for each sample, from rows that the loss also takes as they are."""
+    if node.operation != "Index" or len(node.shape) < 2 or node.shape[0] != rows:
+        return False
+    sources = (source for source in course.inputs_of(node) if source.shape == node.shape)
+    return any(
+        sum(it.number in course.backward_of for it in course.consumers_of(source)) > 1 for source in sources
+    )
 
 
 def _makes_pairs(node: Node, sources: list[Node], rows: int) -> bool:
     shapes = [tuple(source.shape) for source in sources]
-    if node.operation in _DISTANCES:
-        # With one input in the graph, the other may be a codebook.
-        return node.operation == "Pdist" or tuple(node.shape[-2:]) in ((rows, rows), (2 * rows, 2 * rows))
-    if node.operation == "Bmm":
-        # As `einsum` does it.
-        return len(sources) > 1 and tuple(node.shape) in ((1, rows, rows), (1, 2 * rows, 2 * rows))
+    if node.operation == "Pdist":
+        return True
+    if node.operation in _DISTANCES or _is_one_product(node):
+        # A query may have several passages. With one input in the graph, the other may be a codebook.
+        are_samples = all(it > 1 and (it % rows == 0 or rows % it == 0) for it in node.shape[-2:])
+        is_square = node.operation in _DISTANCES and tuple(node.shape[-2:]) == (rows, rows)
+        return is_square or (are_samples and len(sources) > 1)
     # By broadcasting, as in `x[:, None] - x`.
     is_square = tuple(node.shape[:2]) == (rows, rows) and node.operation not in ("Mm", "Addmm")
     is_across = any(it[:2] == (1, rows) or (len(it) < len(node.shape) and it[:1] == (rows,)) for it in shapes)
     return is_square and is_across and any(shape[:2] == (rows, 1) for shape in shapes)
+
+
+def _is_one_product(node: Node) -> bool:
+    """`einsum` makes a batch of one."""
+    return node.operation in _PRODUCTS or (node.operation == "Bmm" and node.shape[0] == 1)
 
 
 def is_normed(course: Course, rows: int) -> bool:
@@ -88,9 +108,9 @@ def is_normed(course: Course, rows: int) -> bool:
     return any(node.dimensions and node.shape[0] % rows == 0 for node in norms)
 
 
-def are_pooled(course: Course, rows: int) -> bool:
+def are_pooled(timeline: Timeline, rows: int) -> bool:
     """Whether the loss is more than a sum over the samples, as a batch's Dice score or covariance is."""
-    samples, pooled = _of_samples(course, rows), set[int]()
+    course, samples, pooled = timeline.course, _of_samples(timeline, rows), set[int]()
     for node in course.nodes.values():
         if node.number not in course.backward_of:
             continue
@@ -126,17 +146,23 @@ def _sums_over_the_batch(node: Node, sources: list[Node], course: Course, rows: 
     return sources[1].shape[0] == rows and all(it.shape[0] == rows for it in course.inputs_of(sources[0]))
 
 
-def _of_samples(course: Course, rows: int) -> set[int]:
+def _of_samples(timeline: Timeline, rows: int) -> set[int]:
     """The nodes that hold all samples: not those of weights alone, nor those of one that was picked out."""
-    found, picked = set[int](), set[int]()
+    course, found, picked = timeline.course, set[int](), set[int]()
+    # An input may ask for a gradient too.
+    weights = {block.weight for block in timeline.blocks if block.role == "parameters"}
+    takers = {node for leaf, nodes in timeline.users.items() if leaf not in weights for node in nodes}
+    uses = Counter(node for nodes in timeline.users.values() for node in nodes)
     for node in course.nodes.values():
         sources = [it for it in course.inputs_of(node) if it.number in found]
         is_of_one = not picked.isdisjoint(node.inputs)
         joins_them = is_of_one and node.operation == "Stack" and node.shape[0] == rows
         picks = node.operation in _PICKS and any(_is_along_the_batch(node, it, rows) for it in sources)
+        is_of_weights = node.operation in ("Mm", "Bmm") and len(node.inputs) + uses[node.number] > 1
+        takes_samples = node.number in takers or (node.operation in _LAYERS and not is_of_weights)
         if picks or (is_of_one and not joins_them):
             picked.add(node.number)
-        elif sources or joins_them or node.operation in _LAYERS:
+        elif sources or joins_them or takes_samples:
             found.add(node.number)
     return found
 
@@ -169,5 +195,5 @@ def _products_of_activations(timeline: Timeline, rows: int) -> Iterator[tuple[No
         takes_a_weight = node.number in users or weights.intersection(node.inputs)
         if node.operation in _PREPARATIONS and weights.issuperset(node.inputs):
             weights.add(node.number)
-        elif node.operation in _PRODUCTS and node.shape[0] == rows and not takes_a_weight:
+        elif _is_one_product(node) and node.shape[-2] == rows and not takes_a_weight:
             yield node, saved[node.number]

@@ -96,8 +96,9 @@ class Layers:
         return is_training, is_training or not self.tensors(module, "_buffers")
 
     def buffer_versions(self, module: Any) -> int:
-        buffers = self.tensors(module, "_buffers")
-        return sum(tensor_field(it, "_version") for it in buffers if not torch._C.TensorBase.is_inference(it))
+        """It changes if a buffer is replaced or written to, unless that is through `.data`."""
+        buffers = (it for it in self.tensors(module, "_buffers") if not torch._C.TensorBase.is_inference(it))
+        return hash(tuple((id(buffer), tensor_field(buffer, "_version")) for buffer in buffers))
 
     def _variable_with(self, module: Any) -> tuple[str | None, Any]:
         """The user's variable that holds the largest model with this module in it. A method's own is ""."""

@@ -66,7 +66,7 @@ class Study(Listener):
         self._optimizers: dict[int, Optimizer] = {}
         self._lines: list[tuple[int, int | None]] = []
         self._places: dict[Place, int] = {}
-        self._has_autocast = False
+        self._has_autocast = self._has_accelerate = False
 
     @property
     def is_full(self) -> bool:
@@ -96,6 +96,9 @@ class Study(Listener):
         roots = [graph_of(it) if isinstance(it, torch.Tensor) else it.node for it in outputs]
         numbers = tuple(self._number(node) for node in roots if node is not None)
         self._walk(roots)
+        if roots and not self._has_accelerate:
+            names = (frame.f_globals.get("__name__") for frame in stack(sys._getframe()))
+            self._has_accelerate = "accelerate.accelerator" in names
         self._stages.append(Stage(name, phase, self.now(), numbers))
 
     def call_began(self, module: Any, arguments: Any, batch_size: int | None, follows_training: bool) -> None:
@@ -137,7 +140,7 @@ class Study(Listener):
         if not self._open or self._open[-1][1] != id(module):
             return
         index, _, versions = self._open.pop()
-        has_updated = self._layers.buffer_versions(module) > versions
+        has_updated = self._layers.buffer_versions(module) != versions
         self._calls[index] = self._calls[index]._replace(
             ended=self.now(), end_node=self._next_number(), updates_buffers=has_updated
         )
@@ -259,6 +262,7 @@ class Study(Listener):
                 "lines": self._traced_lines(),
                 "places": list(self._places),
                 "has_autocast": self._has_autocast,
+                "has_accelerate": self._has_accelerate,
                 "has_activation_checkpointing": _has_activation_checkpointing(),
                 "has_bfloat16": _has_bfloat16(device),
             }

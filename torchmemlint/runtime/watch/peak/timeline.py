@@ -49,7 +49,7 @@ class Call(NamedTuple):
     is_training: bool
     # Whether it is a batch norm that goes by the batch's own statistics.
     pools_the_batch: bool
-    # Whether it changed a buffer of its own in place, as running averages and spectral norm do.
+    # Whether it changed a buffer of its own, as running averages and spectral norm do.
     updates_buffers: bool = False
 
     @property
