@@ -98,6 +98,8 @@ class Session:
 
     def should_stop(self) -> bool:
         """To be asked at each step's boundary. If so, send what is left to say, and `halt`."""
+        if not self.launch.is_trial:
+            return False
         if self._stepper != os.getpid():
             # A worker that stopped would keep its parent from reaching the next step.
             if loader_worker() is not None:

@@ -112,9 +112,8 @@ def _text(path: str) -> str:
 
 def _sum_of(path: str, names: tuple[str, ...]) -> int:
     try:
-        return sum(
-            int(words[1]) for words in map(str.split, _text(path).splitlines()) if words and words[0] in names
-        )
+        lines = (line.split() for line in _text(path).splitlines() if line.startswith(names))
+        return sum(int(words[1]) for words in lines if words[0] in names)
     except OSError:
         return 0
 

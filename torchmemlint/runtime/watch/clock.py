@@ -15,6 +15,7 @@ from .options import STEP_KINDS
 _MOST_SOURCES = 16
 # At least so many lie between a hook and `call_site`. Looking at a frame makes an object of it.
 _OWN_FRAMES = 5
+_RANKS = {kind: rank for rank, kind in enumerate(STEP_KINDS)}
 
 
 class Loop:
@@ -22,6 +23,8 @@ class Loop:
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
+        # The other kinds of step begin with their event.
+        self.ends_with_its_event = kind in ("optimizer", "marked")
         self.steps = 0
         # How many passes over a loader have ended, and whether one has just done so.
         self.passes, self.at_end_of_pass = 0, False
@@ -30,11 +33,6 @@ class Loop:
         self.shapes: set[int] = set()
         self._sources: set[object] = set()
         self._leader: object = None
-
-    @property
-    def ends_with_its_event(self) -> bool:
-        """The other kinds of step begin with theirs."""
-        return self.kind in ("optimizer", "marked")
 
     def counts(self, source: object) -> bool:
         """Of several sources, the one that comes most often sets the pace."""
@@ -60,9 +58,15 @@ class Clock:
         self.inner: Loop | None = None
         self._on_end = on_end
 
-    @property
-    def loops(self) -> list[Loop]:
-        return [loop for loop in (self.main, self.inner) if loop]
+    def add_work(self, elements: int) -> None:
+        for loop in (self.main, self.inner):
+            if loop:
+                loop.new_work += elements
+
+    def end_pass(self) -> None:
+        for loop in (self.main, self.inner):
+            if loop:
+                loop.passes, loop.at_end_of_pass = loop.passes + 1, True
 
     @property
     def running_step(self) -> int:
@@ -71,12 +75,12 @@ class Clock:
         return main.steps + main.ends_with_its_event if main and main.kind != "built" else 0
 
     def is_lesser(self, kind: str) -> bool:
-        return self.main is not None and STEP_KINDS.index(kind) > STEP_KINDS.index(self.main.kind)
+        return self.main is not None and _RANKS[kind] > _RANKS[self.main.kind]
 
     def count(self, kind: str, source: object) -> Loop | None:
         """The loop of which this event is a step, if any."""
         if self.is_lesser(kind):
-            if self.inner is None or STEP_KINDS.index(kind) < STEP_KINDS.index(self.inner.kind):
+            if self.inner is None or _RANKS[kind] < _RANKS[self.inner.kind]:
                 self._end(self.inner)
                 self.inner = Loop(kind)
             return self.inner if kind == self.inner.kind and self.inner.counts(source) else None

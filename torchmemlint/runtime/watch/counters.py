@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Iterator
 
 import torch
 
@@ -35,24 +34,32 @@ def _private_bytes() -> int:
 
 
 class Budget:
-    """The time that the watcher may take: some seconds, and a share of the run."""
+    """The time that a part of the watcher may take: some seconds, and a share of the run.
 
-    def __init__(self, seconds: float, share: float) -> None:
+    It is charged with the time of a `with` block, less what `beside` is charged meanwhile.
+    """
+
+    def __init__(self, seconds: float, share: float, beside: Budget | None = None) -> None:
         self.spent = 0.0
         self.seconds = seconds
         self._share = share
         self._start, self._start_on_the_processor = time.monotonic(), time.process_time()
-        self._is_charging = False
+        self._beside = beside
+        self._blocks, self._block_began = 0, 0.0
 
-    @contextlib.contextmanager
-    def charging(self) -> Iterator[None]:
-        is_outermost, self._is_charging, start = not self._is_charging, True, time.thread_time()
-        try:
-            yield
-        finally:
-            if is_outermost:
-                self._is_charging = False
-                self.spent += time.thread_time() - start
+    def __enter__(self) -> None:
+        if not self._blocks:
+            self._block_began = self._clock()
+        self._blocks += 1
+
+    def __exit__(self, *error: object) -> None:
+        self._blocks -= 1
+        if not self._blocks:
+            # The other may just have been charged with the tracing of earlier steps.
+            self.spent += max(self._clock() - self._block_began, 0)
+
+    def _clock(self) -> float:
+        return time.thread_time() - (self._beside.spent if self._beside else 0)
 
     @property
     def elapsed(self) -> float:

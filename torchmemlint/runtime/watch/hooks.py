@@ -6,7 +6,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +20,7 @@ from .patches import Patches
 from .peak.timer import Timer
 
 AfterImport = Callable[[str, Callable[[ModuleType], None]], None]
+_IMPLEMENTATIONS = ("_compiled_call_impl", "_call_impl")
 
 
 class Listener(Protocol):
@@ -85,6 +86,8 @@ class Hooks:
         activity, tell, is_compiling = self.activity, self._tell, torch.compiler.is_compiling
         hooks, is_casting = self, torch._C._is_any_autocast_enabled
         is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+        # Torch's own only chooses between these two. Doing that here spares each layer's call a frame.
+        only_chooses = type(call) is FunctionType and call.__code__.co_names == _IMPLEMENTATIONS
 
         def followed(module: Any, args: Any, kwargs: Any) -> Any:
             output = None
@@ -96,8 +99,12 @@ class Hooks:
                 tell("layer_ended", (module, output))
 
         def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return call(self, *args, **kwargs)
             # Nearly all calls are of layers, while nothing is recorded.
-            if is_dynamo_compiling() or (activity.module and not hooks.follows_calls):
+            if activity.module and not hooks.follows_calls:
+                if only_chooses and self._compiled_call_impl is None:
+                    return self._call_impl(*args, **kwargs)
                 return call(self, *args, **kwargs)
             if is_compiling() or activity.compiled:
                 return call(self, *args, **kwargs)

@@ -13,7 +13,6 @@ import torch
 
 from ..census.frames import is_own
 from ..census.literals import Source
-from ..census.storages import unobserved
 from ..signals import undisturbed
 from ..untraced import untraced
 from ..usage import gpu_usage, host_bytes, most_resident_bytes, resident_bytes
@@ -64,9 +63,9 @@ class Watcher:
 
     def _begin(self, forked: bool) -> None:
         options, source = self._options, Source()
-        self._budget = Budget(_SECONDS, _SHARE_OF_THE_RUN)
         self._tracer = Tracer(self._fault)
         self._peak = PeakTracker(options, self._tracer, source, self._send, self._device_name)
+        self._budget = Budget(_SECONDS, _SHARE_OF_THE_RUN, beside=self._peak.budget)
         self._clock = Clock(lambda loop: self._leaks.loop_ended(loop))
         self._leaks: LeakFinder = LeakFinder(
             options,
@@ -127,15 +126,11 @@ class Watcher:
 
     @untraced
     def _handle(self, event: str, subject: Any) -> Loop | None:
-        start, for_the_peak = time.thread_time(), self._peak.budget.spent
         try:
             return self._handlers[event](subject)
         finally:
             if self._hooks.follows_calls or self._peak.recorder.source or self._tracer.is_in_use:
                 self._adjust_what_is_heard()
-            # The peak may just have been charged with the tracing of earlier steps.
-            own = time.thread_time() - start - (self._peak.budget.spent - for_the_peak)
-            self._budget.spent += max(own, 0)
 
     def _adjust_what_is_heard(self) -> None:
         hooks = self._hooks
@@ -173,8 +168,7 @@ class Watcher:
         return loop
 
     def _on_pass_ended(self, _: None) -> None:
-        for loop in self._clock.loops:
-            loop.passes, loop.at_end_of_pass = loop.passes + 1, True
+        self._clock.end_pass()
 
     def _on_call(self, arguments: Any) -> Loop | None:
         site, batch = call_site(), self._measure(arguments)
@@ -263,17 +257,15 @@ class Watcher:
         return self._count(kind, call_site() if kind in ("call", "backward") else None)
 
     def _measure(self, item: Any) -> Batch:
-        with unobserved():
-            batch = Batch(item, with_addresses=self._peak.recorder.source is not None)
-        for loop in self._clock.loops:
-            loop.new_work += batch.elements
+        batch = Batch(item, with_addresses=self._peak.recorder.source is not None)
+        self._clock.add_work(batch.elements)
         return batch
 
     def _count(self, kind: str, source: object) -> Loop | None:
         self._hooks.has_steps = True
         loop = self._clock.count(kind, source)
-        if main := self._clock.main:
-            self._peak.step, self._peak.step_kind = self._clock.running_step, main.kind
+        if loop and loop is self._clock.main:
+            self._peak.step, self._peak.step_kind = self._clock.running_step, kind
         return loop
 
     def _step(self, loop: Loop | None, arguments: Any = None) -> Loop | None:
@@ -350,7 +342,8 @@ class Watcher:
                     self._send("out_of_memory", **facts, fatal=fatal, peaks=[])
                     # A program that recovers may run out at every step, and a census takes long.
                     if not self._is_aside and (fatal or self._budget.allows()):
-                        peaks = self._peak.figures.at_failure(frames, self._peak.phase)
+                        with self._budget:
+                            peaks = self._peak.figures.at_failure(frames, self._peak.phase)
                         self._send("out_of_memory", **facts, fatal=fatal, peaks=peaks)
                 except Exception as fault:
                     self._fault(fault)

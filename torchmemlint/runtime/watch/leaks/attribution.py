@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from ...census.sizes import GARBAGE, OUTSIDE, Path, Size
@@ -30,7 +31,7 @@ class Growing:
     # For a container that gains the very objects of another.
     shares_with: Track | None = None
 
-    @property
+    @cached_property
     def last_climb(self) -> list[Point]:
         """From its lowest before its highest, to that."""
         top = max(range(len(self.points)), key=lambda at: self.points[at][1].size.total)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -82,9 +81,10 @@ class LeakFinder:
         if loop is self._clock.inner:
             self._longest_inner_loop = max(self._longest_inner_loop, loop.steps)
         if recording := self._recordings.pop(loop, None):
-            if recording is self._searching:
-                self.stop_search()
-            self._report(recording, "replaced")
+            with self._budget:
+                if recording is self._searching:
+                    self.stop_search()
+                self._report(recording, "replaced")
 
     def backward_began(self, site: object, outputs: Any) -> None:
         for recording in self._recordings.values():
@@ -95,9 +95,9 @@ class LeakFinder:
         """`may_count` is off while another thread may be changing a graph."""
         if (recording := self._recording_of(loop)) is None:
             return
-        recording.step_seconds = recording.seconds_in_this_step
-        self._step(recording, memory, may_count, arguments)
-        recording.step_began = time.process_time()
+        if self._search or self._test or recording.is_worth_a_look(memory):
+            with self._budget, recording.looking(memory):
+                self._step(recording, memory, may_count, arguments)
 
     def _step(self, recording: Recording, memory: float, may_count: bool, arguments: Any) -> None:
         loop = recording.loop
@@ -133,7 +133,8 @@ class LeakFinder:
     def tick(self) -> None:
         """Lines are still followed, which has its own limit: the holder may grow after a long validation."""
         if self._search and self._search_is_overdue:
-            self._search.freeze()
+            with self._budget:
+                self._search.freeze()
 
     def _note_ended_test(self, recording: Recording) -> None:
         """A test's variables go when it ends, which does not make its leak any less one."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
 import math
 import operator
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -73,8 +74,10 @@ class Recording:
         self.largest: list[tuple[Path, float]] = []
         self.has_backward = False
         self.steps_before_a_survey = 0.0
-        # The processor time of the last step, without ours.
-        self.step_seconds, self.step_began = 0.0, time.process_time()
+        # The processor time of a recent step, without ours.
+        self.step_seconds = 0.0
+        # The step and the memory in use at the last look, and when that ended.
+        self._looked_at, self._looked_until = (loop.steps - 1, 0.0), time.process_time()
         self._peak = peak
         self._least = least
         self._budget = budget
@@ -105,7 +108,18 @@ class Recording:
 
     @property
     def seconds_in_this_step(self) -> float:
-        return time.process_time() - self.step_began
+        return time.process_time() - self._looked_until
+
+    def is_worth_a_look(self, memory: float) -> bool:
+        """Most steps of a long run come too soon after the last look for anything to be due."""
+        step, last_memory = self._looked_at
+        return bool(self.growing) or memory != last_memory or self.loop.steps >= step * _CLOSEST_SPACING
+
+    @contextlib.contextmanager
+    def looking(self, memory: float) -> Iterator[None]:
+        self.step_seconds = self.seconds_in_this_step / max(self.loop.steps - self._looked_at[0], 1)
+        yield
+        self._looked_at, self._looked_until = (self.loop.steps, memory), time.process_time()
 
     def census_is_due(self, memory: float) -> bool:
         steps = self.loop.steps
@@ -321,7 +335,7 @@ class Recording:
         if not tracks:
             return False
         self._graph_walks += 1
-        with unobserved():
+        with self._budget, unobserved():
             roots = (graph_of(it) if isinstance(it, torch.Tensor) else it.node for it in outputs)
             visited = set(map(serial, nodes_behind(roots)))
         used = [track for track in tracks if track.serial in visited]

@@ -72,7 +72,7 @@ class Recorder:
         source, self.source = self.source, None
         if source is None:
             return
-        with self._budget.charging(), undisturbed():
+        with self._budget, undisturbed():
             try:
                 self._waiting += source.stop()
                 if go_on:

@@ -60,7 +60,7 @@ class Studies:
 
     def tell(self, method: Callable[..., None], *arguments: Any) -> None:
         if study := self.current:
-            with self._budget.charging(), undisturbed():
+            with self._budget, undisturbed():
                 method(study, *arguments)
             if study.is_full:
                 self.end("cut short")

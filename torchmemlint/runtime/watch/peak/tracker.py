@@ -125,7 +125,7 @@ class PeakTracker:
         return self.recorder.source is not None
 
     def _reconcile(self, arguments: Any = None) -> float | None:
-        with self.budget.charging(), undisturbed():
+        with self.budget, undisturbed():
             census = Census(arguments=arguments)
             self.figures.count(census, self.phase, self.step)
             return self.recorder.reconcile(census) if self.recorder.can_drain() else None
@@ -142,8 +142,9 @@ class PeakTracker:
     def loaded(self, batch: Batch) -> None:
         self._loaded = batch if batch.size else None
         self._loaded_rows, self._trained_rows = batch.size, None
-        self._note(Ledger.batch_came, batch.addresses)
-        self.studies.note_boundary()
+        if self.recorder.source:
+            self._note(Ledger.batch_came, batch.addresses)
+            self.studies.note_boundary()
 
     def call_began(self, arguments: Any, batch: Batch, site: object, place: Place | None) -> None:
         phase = "training" if torch.is_grad_enabled() else "evaluation"
@@ -164,10 +165,11 @@ class PeakTracker:
             self._study()
         self._batch_size = self._given_batch_size or first.size
         self._follows_training = bool(batch.size) and batch.size == self._trained_rows
-        self.studies.tell(Study.stage_began, "forward", phase)
-        self._note(Ledger.batch_came, batch.addresses)
-        self._note(Ledger.stage_began, "forward", self.step, place)
-        self._first_node = next_node_number()
+        if self.recorder.source:
+            self.studies.tell(Study.stage_began, "forward", phase)
+            self._note(Ledger.batch_came, batch.addresses)
+            self._note(Ledger.stage_began, "forward", self.step, place)
+            self._first_node = next_node_number()
 
     def layer_began(self, module: Any, arguments: Any) -> None:
         self.studies.tell(Study.call_began, module, arguments, self._batch_size, self._follows_training)
@@ -189,8 +191,9 @@ class PeakTracker:
     def backward_began(self, outputs: Any, place: Place | None) -> None:
         self._has_backward, self._trained_rows = True, self._loaded_rows
         self._enter("training", False, self._loaded.size if self._loaded else None)
-        self.studies.tell(Study.stage_began, "backward", self.phase, outputs)
-        self._note(Ledger.stage_began, "backward", self.step, place)
+        if self.recorder.source:
+            self.studies.tell(Study.stage_began, "backward", self.phase, outputs)
+            self._note(Ledger.stage_began, "backward", self.step, place)
         if self._window and not self.recorder.can_drain():
             self._reconcile()
         if self._variables and not self._variables.is_exhausted:
@@ -232,9 +235,10 @@ class PeakTracker:
 
     def optimizer_ended(self, optimizer: Any) -> None:
         self._in_optimizer = False
-        self.studies.tell(Study.stage_began, "between", "training")
-        self.studies.tell(Study.see_optimizer, optimizer)
-        self._note(Ledger.stage_left, "state")
+        if self.recorder.source:
+            self.studies.tell(Study.stage_began, "between", "training")
+            self.studies.tell(Study.see_optimizer, optimizer)
+            self._note(Ledger.stage_left, "state")
         self._enter("training", False, None)
         self._note(Ledger.stage_began, "between", self.step, None)
         self.recorder.undecided_since = time.time_ns()
@@ -425,7 +429,7 @@ class PeakTracker:
 
     def report(self, is_settled: bool = False, final: bool = False) -> None:
         if self._is_on:
-            with self.budget.charging(), undisturbed():
+            with self.budget, undisturbed():
                 self._reported = self.recorder.ledger.highest
                 self._note_classes()
                 figures = self.figures.written(is_settled)
