@@ -2,10 +2,12 @@ import copy
 import ctypes
 import gc
 import runpy
+import sys
 import time
 import tracemalloc
 from collections import defaultdict, deque
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +16,11 @@ from torch import nn
 from watch import healthy, leaky
 from watch.support import Task, marks, programs_in, watched
 
+from torchmemlint.measure.watch.programs import watch_program
+from torchmemlint.runtime.watch.counters import _BLOCK_BYTES
 from torchmemlint.runtime.watch.leaks.recording import Recording
+from torchmemlint.runtime.watch.leaks.series import balance_from_json
+from torchmemlint.runtime.watch.options import Options
 
 
 @pytest.mark.parametrize("program", programs_in(leaky))
@@ -227,6 +233,32 @@ def test_cycles_that_were_in_use_when_the_collector_ran_are_not_native_memory(mo
     monkeypatch.setattr(Recording, "_must_survey", lambda _: False)
     report = watched(program)
     assert not report.leaks and not report.unexplained and "`<list>`" in str(report), report
+
+
+LOSES_FLOATS = """
+import ctypes, torch
+model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(150)))
+for step in range(20):
+    model.zero_grad()
+    model(torch.ones(1, 2)).sum().backward()
+    for _ in range(200):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(step + 0.5))
+"""
+
+
+def test_what_the_watcher_frees_hides_no_growth():
+    """It drops its study of the first steps, and each census leaves objects that go with the gradients."""
+    events = []
+    watch_program(
+        [sys.executable, "-c", LOSES_FLOATS], Options(), None, listener=lambda _, it: events.append(it)
+    )
+    *_, loop = (event for event in events if event["kind"] == "loop")
+    balances = list(map(balance_from_json, loop["balances"]))
+    counts = [(it.step, it.counters.small_objects / _BLOCK_BYTES) for it in balances]
+    # Only the step after the next shows what a census has left.
+    late = [(b - a) / (end - start) for (start, a), (end, b) in pairwise(counts) if end - start >= 2]
+    assert min(b - a for (_, a), (_, b) in pairwise(counts)) > -200
+    assert late and late == [pytest.approx(200, abs=50)] * len(late)
 
 
 def test_a_buffer_that_each_census_frees_is_no_growth(monkeypatch):

@@ -21,6 +21,8 @@ INEXACT_DATA, _INEXACT_BOOKKEEPING, _BYTES_OF_A_WRAPPER = 0.1, 1.5, 200
 _SLACK = 0.5
 # The first third of a loop is warm-up. Growth is steady if each later part has a third of the mean rate.
 _WARM_UP = _LEAST_SHARE = 1 / 3
+# The median of so many is not moved by one jump.
+_STRETCHES_OF_A_PACE = 3
 
 
 class Steady(NamedTuple):
@@ -42,12 +44,11 @@ def on_the_heap(a: Balance, b: Balance) -> float:
     return _beyond(_read(a, b).heap - seen.on_heap, margin)
 
 
-def beyond_its_pace(earlier: Sequence[Balance], now: Balance) -> float:
-    """What the heap has gained unexplained since the last census, beyond its rate before that."""
-    last, usual = earlier[-1], 0.0
-    if len(earlier) > 1:
-        usual = max(on_the_heap(earlier[-2], last), 0) / (last.step - earlier[-2].step)
-    return max(on_the_heap(last, now) - usual * (now.step - last.step), 0)
+def beyond_its_pace(earlier: Sequence[Balance], now: Balance, gain: Gain) -> float:
+    """What was gained since the last census beyond the usual rate, or was lacking to that."""
+    rates = [gain(a, b) / (b.step - a.step) for a, b in pairwise(earlier[-_STRETCHES_OF_A_PACE - 1 :])]
+    usual = max(statistics.median_low(rates), 0) if rates else 0
+    return gain(earlier[-1], now) - usual * (now.step - earlier[-1].step)
 
 
 def on_devices(a: Balance, b: Balance) -> float:

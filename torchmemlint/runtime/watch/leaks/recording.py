@@ -6,7 +6,6 @@ import contextlib
 import gc
 import itertools
 import math
-import operator
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -28,6 +27,7 @@ from . import books
 from .attribution import Growing, growing
 from .history import History
 from .origins import TracedOrigins
+from .own_memory import OwnMemory
 from .probe import Probe
 from .series import Balance, Counters
 
@@ -54,8 +54,6 @@ _SECONDS_FOR_PROBES, _SHARE_FOR_PROBES = 0.3, 0.005
 _SURVEYS_NEEDED, _SECONDS_A_SURVEY = 2, 1
 # A backward pass at every step cannot be what older graphs are kept for.
 _STEPS_OF_A_RARE_PASS, _MOST_GRAPH_WALKS = 2, 32
-# A study's row is a list's slot, with its spare room, and two to six small objects.
-_BYTES_OF_A_SLOT, _MOST_BYTES_OF_A_ROW = 9, 300
 _numbers = itertools.count()
 
 
@@ -98,9 +96,7 @@ class Recording:
         self._followed: set[str] = set()
         self._weights: dict[str, float] = {}
         self._surveyed_at = self._surveys = 0
-        # What censuses have left on the heap themselves.
-        self._own = Counters()
-        self._study_rows = 0
+        self._own = OwnMemory()
         self._next_probe = self._probing = 0.0
         self._backward_sites: dict[object, int] = {}
         self._graph_walks = 0
@@ -113,11 +109,16 @@ class Recording:
     def is_worth_a_look(self, memory: float) -> bool:
         """Most steps of a long run come too soon after the last look for anything to be due."""
         step, last_memory = self._looked_at
-        return bool(self.growing) or memory != last_memory or self.loop.steps >= step * _CLOSEST_SPACING
+        if self.growing or self._own.is_unsettled:
+            return True
+        return memory != last_memory or self.loop.steps >= step * _CLOSEST_SPACING
 
     @contextlib.contextmanager
     def looking(self, memory: float) -> Iterator[None]:
         self.step_seconds = self.seconds_in_this_step / max(self.loop.steps - self._looked_at[0], 1)
+        if self._own.is_unsettled:
+            self._peak.catch_up()
+            self._own.settle(read_counters(forked=False))
         yield
         self._looked_at, self._looked_until = (self.loop.steps, memory), time.process_time()
 
@@ -151,8 +152,8 @@ class Recording:
         return True
 
     def _in_use(self, counters: Counters) -> float:
-        own = self._own.heap + self._own.small_objects
-        return counters.heap + counters.small_objects + counters.allocated - own
+        programs = self._own.taken_from(counters)
+        return programs.heap + programs.small_objects + programs.allocated
 
     def _spacing(self, memory: float) -> float:
         rising = self._rising
@@ -191,11 +192,7 @@ class Recording:
         self._collections, self._young_objects = _collections(), gc.get_count()[0]
         if self._collections != collections:
             self.history.note_collection(by_the_program=False)
-        # A buffer that each census frees, and each step makes again, would add up to growth.
-        self._own = self._own._replace(
-            heap=self._own.heap + max(after.heap - before.heap, 0),
-            small_objects=self._own.small_objects + max(after.small_objects - before.small_objects, 0),
-        )
+        self._own.note_census(before, after)
         self._memory = max(self._memory, after.heap + after.allocated)
         is_level = self._in_use(after) < self._level + books.NOISE
         self._was_level |= is_level and self._last - previous >= _STEPS_OF_A_LEVEL
@@ -216,15 +213,11 @@ class Recording:
     def _record(self, census: Census, counters: Counters, arguments: Any, was_traced: bool) -> None:
         self._earlier, loop = census.for_the_next(), self.loop
         self._last, self._owed = loop.steps, max(self._owed - 1, 0)
-        counters = Counters(*map(operator.sub, counters, self._own))
         balance = Balance(
             loop.steps, counters, census.total(), loop.work, len(self._followed), len(loop.shapes)
         )
-        # Before Python 3.12.5, `tracemalloc` never frees its stacks, and that is no growth of the program's.
-        if was_traced and self.history.balances:
-            left = books.beyond_its_pace(self.history.balances, balance)
-            balance = self._less_our_own(balance, Counters(heap=left))
-        self.history.add(self._without_the_study(balance), census.holders)
+        balance = self._own.booked(balance, self.history.balances, self._peak.rows, was_traced)
+        self.history.add(balance, census.holders)
         self._garbage_classes.update(
             {(GARBAGE, label): weakref.ref(type(items[0])) for label, items in census.garbage.items()}
         )
@@ -237,20 +230,6 @@ class Recording:
         ]
         self.largest = sorted(sizes, key=lambda entry: -entry[1])[:_MOST_LARGEST]
         self._peak.census_taken(census)
-
-    def _without_the_study(self, balance: Balance) -> Balance:
-        """A study that waits in vain for a backward pass gains rows at every step."""
-        before, self._study_rows = self._study_rows, self._peak.studies.rows
-        if (rows := self._study_rows - before) <= 0 or not self.history.balances:
-            return balance
-        gained = max(books.in_small_objects(self.history.balances[-1], balance), 0)
-        own = Counters(heap=rows * _BYTES_OF_A_SLOT, small_objects=min(gained, rows * _MOST_BYTES_OF_A_ROW))
-        return self._less_our_own(balance, own)
-
-    def _less_our_own(self, balance: Balance, own: Counters) -> Balance:
-        """It is taken off all later readings too."""
-        self._own = Counters(*map(operator.add, self._own, own))
-        return balance._replace(counters=Counters(*map(operator.sub, balance.counters, own)))
 
     def _attribute(self) -> None:
         self.growing = growing(self.history, self._least)

@@ -31,8 +31,8 @@ class Recorder:
         self.ledger = Ledger()
         self.host, self.gpu = HostProfiler(), GpuHistory()
         self.source: Source | None = None
-        # How often allocations have gone unheard.
-        self.gaps = 0
+        # How often allocations have gone unheard, and the blocks that were dropped for that.
+        self.gaps = self.forgotten = 0
         self.has_autocast = False
         # From this time on, the phase is not known yet.
         self.undecided_since: int | None = None
@@ -94,6 +94,7 @@ class Recorder:
 
     def forget(self) -> None:
         self.gaps += 1
+        self.forgotten += sum(len(account.blocks) for account in self.ledger.accounts.values())
         self.ledger.forget_blocks()
 
     def _replay(self, everything: bool) -> None:

@@ -104,6 +104,11 @@ class PeakTracker:
         self._next_reading = self._tick_overdue = self._next_snapshot = 0.0
         self._memory = self._reported = 0.0
 
+    @property
+    def rows(self) -> int:
+        """Those that the study has now, less all that the ledger has dropped when recording stopped."""
+        return self.studies.rows - self.recorder.forgotten
+
     def start(self, fresh: bool) -> None:
         """Unless `fresh`, tensors may exist already."""
         if self._is_on:
