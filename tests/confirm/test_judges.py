@@ -20,7 +20,7 @@ def judged(code, cost, process=lambda step: {}, steps=20, raised=None, on_gpu=Tr
         record.add(
             {"kind": "step", "step": step, "time": step / 100, "host": 0, "device": 0, **process(step)}
         )
-        record.add({"kind": "reading", "step": step, "lap": 1, "cost": cost(step)})
+        record.add({"kind": "reading", "step": step, "lap": 1, "cost": cost(step), "caller": 0})
     if raised:
         record.add(
             {"kind": "raised", "step": steps + 1, "message": "OutOfMemoryError", "here": False, **raised}

@@ -23,6 +23,17 @@ _STOPPED = "This holds for the first {} steps; a warm-up in an installed package
 
 
 def judge(evidence: Evidence) -> Judgement:
+    """A backward pass justifies only the graphs of the caller that runs it."""
+    found, unused = _of_all_readings(evidence), evidence.record.without_a_use
+    if found.confirms or unused is None or len(unused.readings) < evidence.claim.fewest_readings:
+        return found
+    other = _of_all_readings(replace(evidence, record=unused))
+    if other.verdict == "none":
+        return found
+    return replace(other, reason=f"for a caller whose graphs no backward pass uses, {other.reason}")
+
+
+def _of_all_readings(evidence: Evidence) -> Judgement:
     record, claim = evidence.record, evidence.claim
     count, needed = len(record.readings), claim.fewest_readings
     if record.doubt:
@@ -73,7 +84,8 @@ def _awaited(site: Site, record: Record, last_step: int) -> str | None:
 
 def unless_a_use_is_due(growth: Judgement, site: Site, record: Record) -> Judgement:
     """Graphs that pile up in a run that was cut short may be waiting for their backward pass."""
-    if growth.verdict != "grows" or not growth.nodes_per_step or record.used_at is not None:
+    has_been_used = record.used_at is not None and not record.idle_callers
+    if growth.verdict != "grows" or not growth.nodes_per_step or has_been_used:
         return growth
     for number, condition in enumerate(site.conditions):
         if condition.guards_a_use and sum((number, it) in record.outcomes for it in (True, False)) == 1:

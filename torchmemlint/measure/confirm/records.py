@@ -32,6 +32,9 @@ class Record:
     steps: list[Event] = field(default_factory=list)
     # The first step in which a backward pass used a graph that the line had left.
     used_at: int | None = None
+    # The caller of each reading, and those callers that have left graphs of which no backward pass used any.
+    read_for: list[int] = field(default_factory=list)
+    idle_callers: set[int] = field(default_factory=set)
     raised: Event | None = None
     # The bytes that were free on each GPU in use, when it was first seen.
     gpus: dict[str, int] = field(default_factory=dict)
@@ -57,6 +60,15 @@ class Record:
     def laps(self) -> list[Record]:
         """Each run of the loop."""
         return [replace(self, readings=list(lap)) for _, lap in groupby(self.readings, lambda it: it[1])]
+
+    @property
+    def without_a_use(self) -> Record | None:
+        """The readings for the callers that run no backward pass through the line, if another one does."""
+        if self.used_at is None or not self.idle_callers:
+            return None
+        pairs = zip(self.readings, self.read_for, strict=True)
+        readings = [reading for reading, caller in pairs if caller in self.idle_callers]
+        return replace(self, readings=readings, used_at=None)
 
     def points(self, part: Callable[[Cost], Size]) -> list[Point]:
         """As a census gives them."""
@@ -94,10 +106,14 @@ class Record:
             case "reading":
                 self.ran = True
                 self.readings.append((event["step"], event["lap"], Cost.from_json(event["cost"])))
+                self.read_for.append(event["caller"])
             case "step":
                 self.steps.append(event)
-            case "visit" if self.used_at is None:
-                self.used_at = event["step"]
+            case "graph":
+                self.idle_callers.add(event["caller"])
+            case "visit":
+                self.idle_callers.discard(event["caller"])
+                self.used_at = event["step"] if self.used_at is None else self.used_at
             case "outcome":
                 self.outcomes[event["condition"], event["outcome"]] = event["step"]
             case "caller":

@@ -18,7 +18,7 @@ import torch
 from torch.compiler import is_compiling
 
 from ..census.census import undisturbed
-from ..census.frames import place_of, stack
+from ..census.frames import is_own, place_of, stack
 from ..usage import gpu_room, gpu_usage, host_bytes
 from ..watch.failures import is_out_of_memory
 from .gauges import GAUGES
@@ -83,6 +83,8 @@ class Probe:
         self._collected: list[object] = []
         self._outcomes: set[tuple[int, bool]] = set()
         self._stages_left: dict[int, int] = {}
+        # Stands for all the lines that have led to the one that is measured.
+        self.caller = 0
         self._callers: set[tuple[str, int]] = set()
         self._spent = 0.0
         self._broken = False
@@ -194,15 +196,16 @@ class Probe:
     def report(self, cost: Cost) -> None:
         self.readings += 1
         self.last_read_step = self.steps
-        self.send("reading", step=self.steps, lap=self.laps, cost=cost)
+        self.send("reading", step=self.steps, lap=self.laps, cost=cost, caller=self.caller)
 
     def enter(self, holders: Iterable[_Holder], owner: _Holder | None) -> bool:
         """Whether this execution is measured: only an object's first in a step, so that readings compare."""
         self.executions += 1
         if self.executions == 1:
             self.send("ran")
-        for frame in () if self.is_snippet else stack(sys._getframe()):
-            if (line := place_of(frame)) not in self._callers:
+        lines = tuple(place_of(it) for it in stack(sys._getframe()) if not is_own(it.f_code.co_filename))
+        for line in () if self.is_snippet else lines:
+            if line not in self._callers:
                 self._callers.add(line)
                 self.send("caller", path=line[0], line=line[1])
         is_first = any(self.instances.visit(it, self.steps) for it in values_of([owner] if owner else []))
@@ -210,7 +213,7 @@ class Probe:
             self._entered_in_step, self._leader = self.steps, self.instances.current
         elif not is_first and not self.gauge.wants_repeats():
             return False
-        self.leads = self._leader is self.instances.current
+        self.leads, self.caller = self._leader is self.instances.current, hash(lines)
         self._ask(lambda: self.gauge.enter(values_of(holders)))
         return True
 

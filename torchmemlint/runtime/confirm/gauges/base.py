@@ -29,6 +29,7 @@ class Gauge:
         self.probe = probe
         # The last step whose backward pass went through a graph that the site saw in an earlier one.
         self.late_visit = 0
+        self._callers_with_graphs: set[int] = set()
 
     def shows(self, early: Cost, now: Cost) -> bool:
         """Whether it looks like what the rule claims."""
@@ -65,14 +66,17 @@ class Gauge:
 
     def report_visits(self, node: Any, after: int = 0) -> weakref.ref[Any]:
         """Tell when a backward pass reaches the node, so many steps from now. The result dies with it."""
-        born = self.probe.steps
+        born, caller = self.probe.steps, self.probe.caller
+        if caller not in self._callers_with_graphs:
+            self._callers_with_graphs.add(caller)
+            self.probe.send("graph", caller=caller)
 
         def visited(_: object) -> None:
             step = self.probe.steps
             if step > born:
                 self.late_visit = step
             if step >= born + after:
-                self.probe.send("visit", step=step)
+                self.probe.send("visit", step=step, caller=caller)
 
         node.register_prehook(visited)
         return weakref.ref(visited)
