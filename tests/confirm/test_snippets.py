@@ -10,6 +10,7 @@ from confirm.harness import CASES, at, confirm, marked, verdicts_in, write
 
 PROGRAMS = CASES.parent / "confirm" / "snippets"
 LINES = verdicts_in(PROGRAMS)
+CLAIMED = marked(PROGRAMS, r"claim (\w+) (\w+): (.*)")
 CELLS = [
     "%matplotlib inline\nimport torch\nnet = torch.nn.Linear(4, 4)",
     "total = 0\nfor _ in range(50):\n    q = net(torch.ones(4)).sum()\n    q.backward()\n    total += q",
@@ -41,6 +42,7 @@ def run(tmp_path_factory):
             "--at",
             "study.ipynb:cell3:5",
             *at(LINES),
+            *at((path, f"{line}:{match[1]}") for path, line, match in CLAIMED),
         )
         yield SimpleNamespace(outcome=outcome, folder=folder, server=server, project=project, files=files)
 
@@ -49,6 +51,22 @@ def run(tmp_path_factory):
 def test_verdict(run, path, line, verdict, phrase):
     result = run.outcome.result(path, line)
     assert (result["verdict"], phrase in result["reason"]) == (verdict, True), result
+
+
+@pytest.mark.parametrize(("path", "line", "match"), CLAIMED)
+def test_a_line_is_tried_for_one_rules_claim(run, path, line, match):
+    code, verdict, phrase = match.groups()
+    result = run.outcome.result(path, line, code=code)
+    assert (result["verdict"], result["collected"]) == (verdict, None), result
+    assert phrase in result["reason"]
+
+
+@pytest.mark.parametrize(
+    ("code", "complaint"), [("TML999", "no rule TML999"), ("TML301", "not about what a line stores")]
+)
+def test_a_claim_that_no_line_can_be_tried_for(code, complaint):
+    outcome = confirm(PROGRAMS, "--at", f"claims.py:11:{code}")
+    assert outcome.status == 2 and complaint in outcome.stderr
 
 
 @pytest.mark.parametrize(("path", "line", "match"), marked(PROGRAMS, r"(TML\d+) (\w+)"))

@@ -102,11 +102,10 @@ def _targets(arguments: argparse.Namespace) -> tuple[list[Target], list[FileErro
             path = os.path.abspath(finding.path)
             limit = linter.finder.for_file(path).max_layer_bytes
             targets.append(finding_target(len(targets), finding, linter.files.document(path), limit))
-    for path, cell, line in dict.fromkeys(arguments.at):
+    for path, cell, line, code in dict.fromkeys(arguments.at):
         try:
-            targets.append(
-                line_target(len(targets), path, cell, line, linter.files.document(os.path.abspath(path)))
-            )
+            document = linter.files.document(os.path.abspath(path))
+            targets.append(line_target(len(targets), path, cell, line, code, document))
         except SourceError as error:
             errors.append(FileError(relative_path(os.path.abspath(path)), error.message, line, cell=cell))
     return targets, errors, hidden

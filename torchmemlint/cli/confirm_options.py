@@ -10,13 +10,14 @@ from torchmemlint.cli.report_files import report_file
 from torchmemlint.cli.run_options import card
 from torchmemlint.cli.shared_options import parse_with_paths
 from torchmemlint.measure.trial import GRACE_SECONDS
+from torchmemlint.registry import RULES
 
 DEFAULT_STEPS = 40
 SNIPPET_SECONDS, PROGRAM_SECONDS = 60, 600
 _FEWEST_STEPS = 8
-_PLACE = re.compile(r"(.+?)(?::cell ?([0-9]+))?:([0-9]+)(?::[0-9]+)?")
+_PLACE = re.compile(r"(.+?)(?::cell ?([0-9]+))?:([0-9]+)(?::[0-9]+)?(?::(TML[0-9]+))?")
 
-Place = tuple[str, int | None, int]
+Place = tuple[str, int | None, int, str | None]
 
 
 def parse_options(argv: list[str]) -> argparse.Namespace:
@@ -48,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         type=_place,
         metavar="FILE:LINE",
-        help="this line, flagged or not",
+        help="this line, flagged or not; FILE:LINE:CODE tries only what that rule claims",
     )
     add("--select", action="append", metavar="RULES", help="only the findings of these rules")
     add("--ignore", action="append", metavar="RULES", help="not the findings of these rules")
@@ -92,7 +93,9 @@ def _place(text: str) -> Place:
         raise argparse.ArgumentTypeError(
             f"expected FILE:LINE, or FILE:cellN:LINE for a notebook, not {text!r}"
         )
-    return match[1], int(match[2]) if match[2] else None, int(match[3])
+    if match[4] and match[4] not in RULES:
+        raise argparse.ArgumentTypeError(f"there is no rule {match[4]}")
+    return match[1], int(match[2]) if match[2] else None, int(match[3]), match[4]
 
 
 def _device(text: str) -> str:

@@ -113,6 +113,8 @@ def why_flat(slope: Slope, evidence: Evidence) -> str | None:
     """None if there is nothing to grow."""
     record, subject = evidence.record, evidence.worded(slope.subject)
     points, is_used = record.points(slope.excess), record.used_at is not None
+    if slope is VIEWS and record.last.is_shared_out:
+        return "other slices that are kept show the rest of each tensor"
     if slope is VIEWS or not any(reading.size.total for _, reading in points):
         return None
     if slope is GRAPH and not record.last.feeds and leak_in(evidence, slope.excess):

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 from torchmemlint.findings import IN_A_TEST
 from torchmemlint.measure.child import Child, running
+from torchmemlint.measure.confirm.claims import VIEWS
 from torchmemlint.measure.confirm.judge import unless_a_use_is_due, unless_early
 from torchmemlint.measure.confirm.options import Options
 from torchmemlint.measure.confirm.records import Process, Record, scale_of
@@ -189,6 +190,8 @@ def _result(target: Target, batch: _Batch, options: Options) -> Result:
     if after and after.verdict == "inconclusive":
         after = None
     stand_ins = done.get("stand_ins", False)
+    enlarged = process.records.get((site.id, done.get("enlarged")))
+    holds_at_any_size = enlarged and VIEWS in target.claim.slopes and judged(enlarged).verdict == "none"
     if before.confirms and (failure := done.get("failure")):
         before, after = Judgement("inconclusive", failure), None
     elif doubt := _overturning(before, done, lambda run: judged(process.records[site.id, run])):
@@ -198,7 +201,7 @@ def _result(target: Target, batch: _Batch, options: Options) -> Result:
         before, after = Judgement("inconclusive", f"{reason} ({target.doubt}); use --run"), None
     elif not before.confirms and (blind := done.get("blind")):
         before = Judgement("inconclusive", f"{before.reason}, but {blind}" if written.ran else blind)
-    elif before.verdict == "none" and stand_ins and target.claim.needs_real_sizes:
+    elif before.verdict == "none" and stand_ins and target.claim.needs_real_sizes and not holds_at_any_size:
         before = Judgement("inconclusive", f"with stand-ins, {before.reason}; use --run")
     elif before.verdict == "none" and done.get("is_cut_short"):
         before = unless_early(before, target.variant, written)
@@ -206,6 +209,9 @@ def _result(target: Target, batch: _Batch, options: Options) -> Result:
         before, after = due, None
     elif after and after.confirms:
         before = _less_what_remains(before, after, attributed=target.claim.is_of_a_holder)
+    # What the holder collects is no part of a rule's claim. The reason still tells of it.
+    if before.collected and target.blank.code and not written.last.doubt:
+        before = replace(before, collected=None, curve=())
     assumptions = (*target.blank.assumptions, *done.get("assumptions", ()), *before.assumptions)
     if stand_ins:
         assumptions += ("Sizes come from stand-ins, and say nothing of the real program's.",)

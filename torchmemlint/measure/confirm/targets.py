@@ -76,8 +76,14 @@ def finding_target(number: int, finding: Finding, document: Document, layer_limi
     return replace(target, written=Variant(document.text, site), remedied=_remedied(finding, document, site))
 
 
-def line_target(number: int, path: str, cell: int | None, line: int, document: Document) -> Target:
-    """Raises SourceError."""
+def line_target(
+    number: int, path: str, cell: int | None, line: int, code: str | None, document: Document
+) -> Target:
+    """`code` is that of the rule whose claim is tried, if not all are. Raises SourceError."""
+    rule = load(code) if code else None
+    claim = CLAIMS[rule.measure if rule else None]
+    if not claim.is_of_a_holder:
+        raise SourceError(f"{code} is not about what a line stores, so only its findings can be tried", line)
     if cell not in document.sources:
         wanted = (
             "give a Python cell, as FILE:cellN:LINE" if None not in document.sources else "it has no cells"
@@ -88,7 +94,8 @@ def line_target(number: int, path: str, cell: int | None, line: int, document: D
     span = Span(line, 1, line, 1, cell)
     site = _places(document.text).site_on(number, os.path.abspath(path), document.in_text(span).line)
     step = site.step and document.locate(Span(site.step[0], 1, site.step[0], 1))
-    return Target(_blank(path, document, span, step), written=Variant(document.text, site))
+    blank = replace(_blank(path, document, span, step), code=code)
+    return Target(blank, claim, bool(rule and rule.needs_gpu), Variant(document.text, site))
 
 
 def _remedied(finding: Finding, document: Document, site: Site) -> Variant | None:

@@ -31,6 +31,8 @@ class Cost(NamedTuple):
     # Whether the line has ever brought in a graph, and whether all of the last step's graph has gone.
     feeds: bool = False
     is_fresh: bool = False
+    # Whether the holder has only slices, and others that are alive show all the rest of their tensors.
+    is_shared_out: bool = False
     # In words: more about the figures; why they are not the line's doing; why their absence proves nothing.
     remark: str = ""
     refutation: str = ""

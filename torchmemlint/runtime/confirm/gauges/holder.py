@@ -72,14 +72,17 @@ class Holder(Gauge):
             contents = Contents([*holders, [tensor for other in others for tensor in other.alive_tensors()]])
         graph, is_fresh = self._graph(contents)
         copied, self._most_copied = self._most_copied, 0
+        unshown = _unshown(contents.blocks, contents.tensors)
+        out_of_view = self._out_of_view(contents, unshown)
         return Cost(
             contents.size.plus(Size(objects=sum(other.other_bytes for other in others))),
             graph,
-            self._out_of_view(contents),
+            out_of_view,
             peak=copied,
             items=contents.size.tensors,
             feeds=self._feeds,
             is_fresh=is_fresh,
+            is_shared_out=unshown.total > out_of_view.total == 0 and all(map(_is_a_slice, contents.tensors)),
             doubt=_doubt(holders, contents),
         )
 
@@ -105,9 +108,8 @@ class Holder(Gauge):
         is_fresh, self._newest_node = serials[0] > self._newest_node >= 0, serials[1]
         return size.plus(data_in(block for block in blocks if block not in self._lasting)), is_fresh
 
-    def _out_of_view(self, contents: Contents) -> Size:
-        """What no slice shows, in any holder."""
-        unshown = _unshown(contents.blocks, contents.tensors)
+    def _out_of_view(self, contents: Contents, unshown: Size) -> Size:
+        """What no slice shows, in any holder. `unshown` is what none of this one's does."""
         if not unshown.total or self._vain_searches >= _MOST_VAIN_SEARCHES:
             return unshown
         alive = (item for item in gc.get_objects() if issubclass(type(item), Tensor))

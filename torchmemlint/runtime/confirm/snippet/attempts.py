@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ...session import Session
-from ..plan import FEWEST_READINGS, Plan
+from ..plan import FEWEST_READINGS, Cost, Plan
 from ..probe import describe
 from .driver import Driver
 from .entries import Entries, Entry
@@ -45,6 +45,7 @@ class Attempt:
     world: World
     enough: bool
     shows: bool
+    last: Cost
 
     @property
     def is_unfinished(self) -> bool:
@@ -96,7 +97,7 @@ class Attempts:
         if world.is_graphless:
             world.notes.blind = "the loss had no graph here, so the snippet is not like the program"
         enough = probe.raised or probe.readings >= (1 if probe.single else FEWEST_READINGS)
-        attempt = Attempt(self._count, way, world, enough, probe.raised or probe.shows)
+        attempt = Attempt(self._count, way, world, enough, probe.raised or probe.shows, probe.last)
         project.close()
         return attempt
 

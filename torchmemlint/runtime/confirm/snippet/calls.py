@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 
 from ...census.references import tensors_in
-from .standin import WIDTH, StandIn, Trait, computed, direct_tensors, has_graph, has_stand_ins, stand_in
+from .standin import StandIn, Trait, computed, direct_tensors, has_graph, has_stand_ins, stand_in
 from .unknown import CUTTING, call_unknown, wrapped_module
 from .world import Stop, World
 
@@ -242,7 +242,7 @@ def _as_numbers(function: Any, args: _Arguments, kwargs: _Keywords) -> tuple[_Ar
             return type(value)(number(item, key) for item in value)
         if not isinstance(value, StandIn):
             return value
-        return 0.1 if key in _FRACTIONS or "Dropout" in _full_name(function) else WIDTH
+        return 0.1 if key in _FRACTIONS or "Dropout" in _full_name(function) else StandIn.world.width
 
     if not has_stand_ins([args, kwargs]):
         return None

@@ -22,6 +22,8 @@ from .notes import listing
 _GRAPHS = ("holder", "activations", "retained")
 # Each costs an attempt or two, within the snippet's time.
 _MOST_ENTRIES = 5
+# Beyond the bounds that are written into most slices, and still quick to compute with.
+_LARGE_WIDTH = 512
 
 
 class Experiment:
@@ -50,6 +52,7 @@ class Experiment:
             written=best.number,
             remedied=after.number if after else None,
             assumptions=notes.sentences(),
+            enlarged=self._enlarged(best),
             blind=notes.blind,
             failure=notes.failure,
             challenges=self._runs(self._challenges(best), best) if best.enough else [],
@@ -70,6 +73,14 @@ class Experiment:
             best.world.notes.say("The fixed line could not be run with these stand-ins.")
             return None
         return after
+
+    def _enlarged(self, best: Attempt) -> int | None:
+        """Slices may share out a whole tensor only because a stand-in is small."""
+        if not (best.world.sized and best.last.is_shared_out and self._attempts.has_time):
+            return None
+        assumptions = replace(best.way.assumptions, width=_LARGE_WIDTH)
+        attempt = self._attempt(replace(best.way, assumptions=assumptions))
+        return attempt.number if attempt.enough and attempt.last.is_shared_out else None
 
     def _search(self) -> list[Attempt]:
         """Callers come first, as they decide grad mode and freezing. Any one of them may leak."""

@@ -24,7 +24,7 @@ class SnippetProbe(Probe):
     single = False
     # Whether it saw what the rule claims, roughly: this only picks among ways of running a snippet.
     shows = False
-    _early = Cost()
+    _early = last = Cost()
     raised = False
 
     def condition(self, number: int, value: Any) -> Any:
@@ -46,6 +46,7 @@ class SnippetProbe(Probe):
 
     def report(self, cost: Cost) -> None:
         super().report(cost)
+        self.last = cost
         if self.readings <= _WARM_UP:
             self._early = cost
         self.shows = self.shows or self.gauge.shows(self._early, cost)

@@ -15,8 +15,6 @@ from torch import Tensor, nn
 from ...census.references import tensors_in
 from .world import World
 
-# Every stand-in size is the same, so that layers built from them fit stand-in data.
-WIDTH = 8
 _MOST_NAME = 60
 
 
@@ -38,8 +36,9 @@ class Trait:
     @property
     def layer(self) -> nn.Linear:
         if self._layer is None:
+            world = StandIn.world
             with torch.inference_mode(False):
-                self._layer = nn.Linear(WIDTH, WIDTH, bias=False, device=StandIn.world.device)
+                self._layer = nn.Linear(world.width, world.width, bias=False, device=world.device)
         return self._layer
 
     def lineage(self) -> Iterator[Trait]:
@@ -136,7 +135,7 @@ class StandIn(Tensor):
 
     def __len__(self) -> int:
         self.world.guesses += 1
-        return WIDTH
+        return self.world.width
 
     def __index__(self) -> int:
         return len(self)
@@ -184,7 +183,7 @@ class UnknownBase:
 def stand_in(trait: Trait, data: Tensor | None = None) -> StandIn:
     if data is None:
         with torch.inference_mode(False):
-            data = torch.rand(WIDTH, WIDTH, device=StandIn.world.device)
+            data = _random()
         if any(owner.in_shared_memory for owner in trait.lineage()):
             data = data.cpu().share_memory_()  # type: ignore[no-untyped-call]
     trait.name = trait.name[-_MOST_NAME:]
@@ -193,6 +192,11 @@ def stand_in(trait: Trait, data: Tensor | None = None) -> StandIn:
     assert isinstance(data, StandIn)
     data._trait = trait
     return data
+
+
+def _random() -> Tensor:
+    world = StandIn.world
+    return torch.rand(world.width, world.width, device=world.device)
 
 
 def missing(name: str, is_open_ended: bool = False) -> StandIn:
@@ -205,7 +209,7 @@ def computed(name: str, arguments: Iterable[object], weights: Iterable[Tensor] =
     tensors = direct_tensors(arguments)
     device = StandIn.world.device
     with torch._C.DisableTorchFunctionSubclass():
-        data = torch.rand(WIDTH, WIDTH, device=device)
+        data = _random()
         sources = [tensor for tensor in (*tensors, *weights) if tensor.requires_grad]
         if sources and torch.is_grad_enabled():
             StandIn.world.sized = True

@@ -34,6 +34,8 @@ class Assumptions:
     frozen: frozenset[str] = frozenset()
     cutting: frozenset[str] = frozenset()
     flipped: frozenset[str] = frozenset()
+    # Every stand-in size is the same, so that layers built from them fit stand-in data.
+    width: int = 8
 
 
 @dataclass
@@ -82,6 +84,10 @@ class World:
     in_site: bool = False
     ran_with_grad: bool = False
     first_step_time: float | None = None
+
+    @property
+    def width(self) -> int:
+        return self.assumptions.width
 
     @property
     def is_graphless(self) -> bool:
