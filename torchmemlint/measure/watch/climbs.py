@@ -140,14 +140,15 @@ class Climb(NamedTuple):
     def _until_it_only_wobbles(self) -> Climb:
         """A full container's size goes up and down with its members', and no such rise ends a pause."""
         is_level = self.items_gained > 0 and not self.once_full().outgrows_its_wobble
-        return self.until(self._filled_at) if is_level else self
+        return self.until(self.steps_at_its_length[0]) if is_level else self
 
     @property
-    def _filled_at(self) -> int:
-        return next(step for step, reading in self.points if reading.items >= self.last.items)
+    def steps_at_its_length(self) -> list[int]:
+        last = self.last
+        return [step for step, it in self.points if (it.items, it.filled) == (last.items, last.filled)]
 
     def once_full(self) -> Climb:
-        return self.since(self._filled_at)
+        return self.since(self.steps_at_its_length[0])
 
     def recent(self, pace: Pace) -> Climb:
         return self.since(self.points[-1][0] - max(self._quiet(pace), self.span * _RECENT))

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from torchmemlint.measure.watch.climbs import WARM_UP, Climb, climbs
 from torchmemlint.runtime.census.sizes import GARBAGE, Size
-from torchmemlint.runtime.watch.leaks.series import Pace, Series, beyond_metrics, is_hooks
+from torchmemlint.runtime.watch.leaks.series import Pace, Series, beyond_metrics, gains_items, is_hooks
 
 # A batch of random size sets four records in a row about once in a hundred; two make a doubt.
 _RISES, _RISES_OF_A_DOUBT = 4, 2
@@ -75,9 +75,7 @@ class Growth:
 
     @property
     def gains_items(self) -> bool:
-        """A number that became a tensor has gained attributes, but only once."""
-        items = [reading.items for _, reading in self.climb.points if reading.items]
-        return bool(items) and items[-1] > items[0]
+        return gains_items(self.climb.points)
 
     @property
     def is_replaced(self) -> bool:
@@ -274,12 +272,10 @@ def _bound(growth: Growth, setting: Setting) -> str | None:
 
 def _by_its_members(growth: Growth, setting: Setting) -> Growth | None:
     """A container that gains no more members still leaks if they grow, as the links of one chain do."""
-    last = growth.climb.last
-    steps = [step for step, it in growth.climb.points if (it.items, it.filled) == (last.items, last.filled)]
-    is_bounded_by_length = growth.gains_items or last.limit
-    if not is_bounded_by_length or len(steps) <= _RISES_OF_A_DOUBT:
+    is_bounded_by_length = growth.gains_items or growth.climb.last.limit
+    if not is_bounded_by_length or len(growth.climb.steps_at_its_length) <= _RISES_OF_A_DOUBT:
         return None
-    rest = Climb([(step, it._replace(limit=0)) for step, it in growth.climb.since(steps[0]).points])
+    rest = Climb([(step, it._replace(limit=0)) for step, it in growth.climb.once_full().points])
     if rest.gain.total <= 0 or (rest.falls and not rest.outgrows_its_wobble):
         return None
     found = _unreleased(Growth(replace(growth.series, pace=Pace()), rest.floor()), setting)

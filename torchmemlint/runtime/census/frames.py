@@ -102,6 +102,10 @@ def users_place(frame: FrameType | None) -> Place | None:
     return next((place_of(outer) for outer in stack(frame) if runs_users_code(outer)), None)
 
 
+def other_threads_run_users_code() -> bool:
+    return any(users_place(top) for ident, top in thread_tops().items() if ident != threading.get_ident())
+
+
 def position_of(innermost: FrameType | None) -> Position:
     library = None
     for frame in stack(innermost):

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from ...census.sizes import GARBAGE, OUTSIDE, Path, Size
 from .history import History, Track
-from .series import Point, beyond_metrics, is_hooks
+from .series import Point, beyond_metrics, gains_items, is_hooks
 
 # One rise is warm-up or a larger batch. So many of a container's length make it the cause of what is below.
 _RISES_OF_A_CLIMB, _RISES_OF_A_CAUSE = 2, 3
@@ -45,9 +45,7 @@ class Growing:
 
     @property
     def gains_items(self) -> bool:
-        """A number that became a tensor has gained attributes, but only once."""
-        items = [reading.items for _, reading in self.last_climb if reading.items]
-        return bool(items) and items[-1] > items[0]
+        return gains_items(self.last_climb)
 
     @property
     def has_growing_members(self) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import gc
 import sys
-import threading
 import tracemalloc
 from collections import deque
 from functools import cache
@@ -13,7 +12,7 @@ from itertools import filterfalse, takewhile
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from ...census.frames import Place, Position, is_installed, is_users, thread_tops, users_place
+from ...census.frames import Place, Position, is_installed, is_users, other_threads_run_users_code
 from ...census.graphs import serial
 from ...census.storages import address_of
 from ..peak.ledger import Ledger
@@ -35,9 +34,8 @@ class TracedOrigins:
         self.marks = HookMarks()
         self._lines = lines
         self._ledger = ledger
-        others = (top for ident, top in thread_tops().items() if ident != threading.get_ident())
         # Stopping `tracemalloc` while another thread allocates can crash Python before 3.13.2.
-        self.is_slow = of_objects and not tracemalloc.is_tracing() and not any(map(users_place, others))
+        self.is_slow = of_objects and not tracemalloc.is_tracing() and not other_threads_run_users_code()
         self.was_slow = self.is_slow
         self._spare: list[object] = []
         self.hold_old_tuples(_FREE_TUPLES)

@@ -138,6 +138,12 @@ def balance_from_json(members: list[Any]) -> Balance:
     return Balance(step, Counters(*counters), Size(*counted), *rest)
 
 
+def gains_items(points: list[Point]) -> bool:
+    """A number that became a tensor has gained attributes, but only once."""
+    items = [reading.items for _, reading in points if reading.items]
+    return bool(items) and items[-1] > items[0]
+
+
 def is_hooks(path: Path, classes: tuple[tuple[str, ...], ...]) -> bool:
     """Torch keeps every kind of hook in an ordered dict of its own, under such a name."""
     return path[-1].startswith("._") and "_hooks" in path[-1] and "builtins.dict" in classes[-1]

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from types import FrameType
 
-from ...census.frames import is_torchs, runs_users_code
+from ...census.frames import is_torchs, other_threads_run_users_code, runs_users_code
 
 # A library's own thread, such as a logger's, is not slowed for longer.
 _MOST_EVENTS = 100_000
@@ -36,7 +36,9 @@ class OtherThreads:
 
     @property
     def may_be_working(self) -> bool:
-        return bool(self._working) and any(thread in self._working for thread in threading.enumerate())
+        """Those that are older than the watcher were never followed."""
+        is_alive = any(thread in self._working for thread in threading.enumerate())
+        return is_alive or other_threads_run_users_code()
 
     def _hear(self, frame: FrameType, event: str, _: object) -> None:
         self._count.events += 1

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import sys
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 
 from ...census.census import Census, undisturbed
-from ...census.frames import Place, thread_tops, users_place
+from ...census.frames import Place
 from ...census.graphs import nodes_behind, saved_by, saved_in
 from ...census.literals import Source
 from ...census.storages import address_of, graph_of, storages_of, unobserved
@@ -122,6 +121,10 @@ class PeakTracker:
         if self.recorder.hears("cpu"):
             self.figures.inexact.add(self.phase)
 
+    def _look_for_threads(self) -> None:
+        if self.recorder.hears("cpu") and self._threads.may_be_working:
+            self._miss_a_thread()
+
     def _resume(self) -> bool:
         may_start = self._is_on and self.recorder.source is None
         if may_start and self.recorder.start(has_steps=self.phase != "loading"):
@@ -138,11 +141,9 @@ class PeakTracker:
     def census_taken(self, census: Census) -> None:
         if self._is_on:
             self.figures.count(census, self.phase, self.step)
-        if self.recorder.can_drain():
-            others = (top for ident, top in thread_tops().items() if ident != threading.get_ident())
-            has_threads = self.recorder.hears("cpu") and any(map(users_place, others))
-            if self.recorder.reconcile(census) > _MOST_UNHEARD or has_threads:
-                self.figures.inexact.add(self.phase)
+        if self.recorder.can_drain() and self.recorder.reconcile(census) > _MOST_UNHEARD:
+            self.figures.inexact.add(self.phase)
+        self._look_for_threads()
 
     def loaded(self, batch: Batch) -> None:
         self._loaded = batch if batch.size else None
@@ -255,8 +256,8 @@ class PeakTracker:
         if phase != before:
             self.read_gpus()
         self.phase, self._loaded = phase, None
-        if phase != before and self._threads.may_be_working:
-            self._miss_a_thread()
+        if phase != before:
+            self._look_for_threads()
         if recorder.source is None or (recorder.source is recorder.host and not recorder.can_drain()):
             self.figures.inexact.add(phase)
         # What was made since the last step, such as this batch, belongs to this phase.
