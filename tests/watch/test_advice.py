@@ -16,7 +16,7 @@ from watch.support import Task, marks, peak_by_the_profiler, watched
 import torchmemlint
 from torchmemlint.measure.advice.changes import Run
 from torchmemlint.report.measure import peak_words
-from torchmemlint.runtime.watch.peak import study
+from torchmemlint.runtime.watch.peak import study, timer
 from torchmemlint.runtime.watch.peak.tracker import PeakTracker
 from torchmemlint.settings.sizes import parse_size
 
@@ -867,6 +867,8 @@ def test_loading_a_validation_batch_is_no_part_of_training(monkeypatch):
         trackers[-1].catch_up()
         return batch
 
+    # The real timer must not come in the middle of that.
+    monkeypatch.setattr(timer, "_SECONDS", 60)
     trackers, start = [], PeakTracker.start
     monkeypatch.setattr(PeakTracker, "start", lambda self, fresh: (trackers.append(self), start(self, fresh)))
     remedy = kinds(advised(lambda: program(256)))["evaluation batch"]

@@ -224,6 +224,16 @@ def test_attention_whose_weights_are_in_the_loss_is_not_fused():
     assert "fused attention" not in kinds(advised(lambda: attending(penalized)))
 
 
+def test_the_cpu_does_not_fuse_a_bias_that_learns():
+    def fused(*inputs):
+        return functional.scaled_dot_product_attention(*(it[:, None] for it in inputs), attn_mask=bias)
+
+    bias = nn.Parameter(torch.zeros(400, 400))
+    report = advised(lambda: attending(lambda q, k, v: (q @ k.mT + bias).softmax(-1) @ v))
+    assert "fused attention" not in kinds(report)
+    assert peak_by_the_profiler(lambda: attending(fused)) > report.peak.bytes * 0.8
+
+
 def test_the_cpu_fuses_attention_only_without_its_dropout():
     def program(dropout):
         layer = nn.TransformerEncoderLayer(32, 8, 64, batch_first=True)

@@ -60,11 +60,24 @@ class _Attention(NamedTuple):
     def has_dropout(self) -> bool:
         return any(node.operation in _DROPOUTS for node in self.after)
 
-    @property
-    def learns_a_bias(self) -> bool:
-        """The product takes two inputs from the graph, and all else only the scores."""
+    def learns_a_bias(self, timeline: Timeline) -> bool:
+        """The product takes two inputs that have a gradient, and a sum only the scores."""
         *steps, product = self.before
-        return len(product.inputs) > 2 or any(it.operation == "Add" and len(it.inputs) > 1 for it in steps)
+        uses = timeline.uses_of_weights
+        sums = (node for node in steps if node.operation == "Add")
+        is_added = any(len(node.inputs) + uses[node.number] > 1 for node in sums)
+        return is_added or len(product.inputs) + uses[product.number] > 2
+
+    def has_grouped_heads(self, course: Course) -> bool:
+        """Whether the plain kernel had to repeat the keys."""
+        pending = course.inputs_of(self.before[-1])
+        while self.fell_back and pending:
+            node = pending.pop()
+            sources = course.inputs_of(node) if node.operation in (*_VIEWS, "Mul") else []
+            if node.operation == "Expand" and any(elements(it) < elements(node) for it in sources):
+                return True
+            pending += sources[:1]
+        return False
 
     @property
     def scores(self) -> set[int]:
@@ -85,7 +98,7 @@ class _Attention(NamedTuple):
 def fused_attention(run: Run) -> Iterator[Change]:
     on_host = run.device == "cpu"
     for timeline in run.timelines:
-        found = _fusible(timeline.course, on_host)
+        found = _fusible(timeline, on_host)
         # The CPU's fused kernel has no dropout, so taking that out is the last resort.
         kept = [it for it in found if not (on_host and it.has_dropout)]
         if found:
@@ -111,9 +124,13 @@ def _remedy(timeline: Timeline, found: list[_Attention], on_host: bool, drops_dr
     caveat = None
     if largest.fell_back and has_the_rank and not needs:
         needs, caveat = [_ASK_WHY.format("FLASH" if on_host else "EFFICIENT")], _IF_REMOVED
-    elif any(it.learns_a_bias for it in found):
+    elif any(it.learns_a_bias(timeline) for it in found):
         caveat = "the figure is too low by a bias that learns, which stays whole, as does its gradient"
-    elif switch and not on_host and any(_is_unaligned(it, course) for it in found):
+    elif (
+        switch
+        and not on_host
+        and any(_is_unaligned(it, course) or it.has_grouped_heads(course) for it in found)
+    ):
         caveat = _IF_REMOVED
     also = [f"do the same at {', '.join(map(str, others))}"] if others and not switch else []
     return _fusing(
@@ -144,6 +161,9 @@ def _needs(attention: _Attention, course: Course, on_host: bool, is_librarys: bo
         yield "this GPU has no fused kernel for bfloat16, so use float16, with `torch.amp.GradScaler`"
     if not on_host and attention.softmax.dtype == "float64":
         yield "no fused kernel takes float64, so give it float32"
+    if not on_host and attention.has_grouped_heads(course):
+        remedy = "" if is_librarys else ", so give k and v as many as q, with `repeat_interleave`"
+        yield f"grouped heads are fused only in 16 bits, from Ampere on, and with no mask{remedy}"
     if (size := _padded_size(attention, course, on_host)) and is_librarys:
         yield f"the kernel needs heads of {size}, and these have {min(attention.head_sizes(course))}"
     elif size:
@@ -192,15 +212,15 @@ def plain_kernel(course: Course) -> Iterator[Node]:
     return (node for it in _attentions(course) if it.fell_back for node in (*it.before, *it.after))
 
 
-def _fusible(course: Course, on_host: bool) -> list[_Attention]:
-    found = []
+def _fusible(timeline: Timeline, on_host: bool) -> list[_Attention]:
+    course, found = timeline.course, []
     for attention in _attentions(course):
         steps = (*attention.before[1:], *attention.after[1:])
         is_plain = all(node.operation in _FUSIBLE for node in steps)
         # A kernel does not give out its weights, and the CPU's has no gradient for a bias.
         readers = (course.consumers_of(node) for node in attention.after[:-1])
         is_read = any(sum(it.number in course.backward_of for it in nodes) > 1 for nodes in readers)
-        if is_plain and not is_read and not (on_host and attention.learns_a_bias):
+        if is_plain and not is_read and not (on_host and attention.learns_a_bias(timeline)):
             found.append(attention)
     return found
 
@@ -208,7 +228,7 @@ def _fusible(course: Course, on_host: bool) -> list[_Attention]:
 def _without_scores(
     on_host: bool, drops_dropout: bool, timeline: Timeline, blocks: list[Block]
 ) -> list[Block]:
-    found = _fusible(timeline.course, on_host)
+    found = _fusible(timeline, on_host)
     fused = [it for it in found if drops_dropout or not (on_host and it.has_dropout)]
     saved = {block.node for block in blocks if block.savers}
     added = (block for it in fused for block in _of_the_kernel(it, timeline, on_host, saved))

@@ -69,5 +69,7 @@ def _reduction_of(node: Node, course: Course, batch: int) -> str | None:
     if node.operation != "Mean" or elements(node) != 1:
         return node.reduction
     # The batch may have been summed over before, as in `errors.sum(0).mean()`.
-    has_the_batch = any(it.shape and not it.shape[0] % batch for it in course.inputs_of(node))
+    has_the_batch = any(
+        it.shape and (not it.shape[0] % batch or batch in it.shape[1:2]) for it in course.inputs_of(node)
+    )
     return "mean" if has_the_batch else None

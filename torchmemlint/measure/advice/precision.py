@@ -191,9 +191,8 @@ def _casts(course: Course, on_cuda: bool) -> dict[int, bool]:
 def _autocast(on_cuda: bool, timeline: Timeline, blocks: list[Block]) -> list[Block]:
     course, casts = timeline.course, _casts(timeline.course, on_cuda)
     narrow: set[int | None] = set()
-    users = {node for nodes in timeline.users.values() for node in nodes}
     for node in course.nodes.values():
-        is_promoted = node.operation in _PROMOTING and node.number in users
+        is_promoted = node.operation in _PROMOTING and node.number in timeline.uses_of_weights
         inputs = node.inputs[:1] if node.operation in _LIKE_THEIR_FIRST else node.inputs
         if casts.get(node.number, bool(inputs) and narrow.issuperset(inputs) and not is_promoted):
             narrow.add(node.number)

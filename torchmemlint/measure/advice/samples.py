@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from torchmemlint.measure.advice.course import Course
@@ -152,7 +152,7 @@ def _of_samples(timeline: Timeline, rows: int) -> set[int]:
     # An input may ask for a gradient too.
     weights = {block.weight for block in timeline.blocks if block.role == "parameters"}
     takers = {node for leaf, nodes in timeline.users.items() if leaf not in weights for node in nodes}
-    uses = Counter(node for nodes in timeline.users.values() for node in nodes)
+    uses = timeline.uses_of_weights
     for node in course.nodes.values():
         sources = [it for it in course.inputs_of(node) if it.number in found]
         is_of_one = not picked.isdisjoint(node.inputs)
@@ -189,10 +189,9 @@ def _products_of_activations(timeline: Timeline, rows: int) -> Iterator[tuple[No
     for block in timeline.blocks:
         for saver in set(block.savers):
             saved[saver].append(block)
-    users = {node for nodes in timeline.users.values() for node in nodes}
     weights: set[int] = set()
     for node in timeline.course.nodes.values():
-        takes_a_weight = node.number in users or weights.intersection(node.inputs)
+        takes_a_weight = node.number in timeline.uses_of_weights or weights.intersection(node.inputs)
         if node.operation in _PREPARATIONS and weights.issuperset(node.inputs):
             weights.add(node.number)
         elif _is_one_product(node) and node.shape[-2] == rows and not takes_a_weight:

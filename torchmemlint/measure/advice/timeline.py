@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -97,6 +97,11 @@ class Timeline:
     def batches(self) -> list[Block]:
         """What the program has given to its models."""
         return [it for it in self.blocks if it.input_of and self.course.calls[it.input_of[0]].outer is None]
+
+    @cached_property
+    def uses_of_weights(self) -> Counter[int]:
+        """How many of its inputs each node takes straight from a weight."""
+        return Counter(node for nodes in self.users.values() for node in nodes)
 
     @cached_property
     def releases(self) -> dict[int, list[tuple[int, float]]]:
