@@ -260,3 +260,13 @@ def test_the_help_for_an_evaluation_leaves_no_finding():
     (finding,) = check(START + loop.format("", ""))
     assert "no_grad" in finding.help
     assert not check(START + loop.format("with torch.no_grad(): ", ".detach()"))
+
+
+def test_a_generator_that_outlasts_its_no_grad_is_explained():
+    text = (
+        f"{START}with torch.no_grad():\n    outputs = (model(x) for x in loader)\n{{}}kept = list(outputs)\n"
+    )
+    (finding,) = check(text.format(""))
+    assert "where its items are taken" in finding.help
+    assert leaks(text.format(""))
+    assert not leaks(text.format("    "))

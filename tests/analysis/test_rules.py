@@ -10,7 +10,7 @@ from analysis_support import PROGRAMS, applied, check, expectations, places
 
 from torchmemlint.analysis.flow.answers import NO, UNKNOWN, YES, maybe
 from torchmemlint.registry import RULES, discover
-from torchmemlint.rules import load
+from torchmemlint.rules import load, visiting
 from torchmemlint.rules.rule import Rule
 
 ROOT = Path(__file__).parents[2]
@@ -68,6 +68,8 @@ def marked(text, code):
 @pytest.mark.parametrize(("rule", "method"), MATCHERS, ids=lambda each: getattr(each, "code", each))
 def test_a_fixture_fails_without_each_matcher(rule, method, monkeypatch):
     monkeypatch.setattr(rule, method, getattr(Rule, method))
+    # What is remembered of a rule without its matcher must not reach later tests.
+    monkeypatch.setattr(visiting, "_visits", visiting._visits.__wrapped__)
     # Only a statement of that kind can show it, which spares checking the other fixtures.
     sign = {"visit_AnnAssign": r": [\w.]+ = .*# expect", "visit_NamedExpr": ":=", "visit_AugAssign": r"\+="}
     texts = (each for each in TEXTS if marked(each, rule.code) and re.search(sign.get(method, ""), each))

@@ -52,6 +52,8 @@ def allocate(m: Machine, kind: ContainerKind, entries: Mapping[Hashable, Value],
     spend(len(entries))
     for key, value in entries.items():
         container.cells[key] = Cell(container, key, value, container.born, container.born)
+        if kind == "dict" and isinstance(value, Container):
+            _settle(value, container)
     container.contents = list(entries.values())
     return container
 
@@ -340,6 +342,12 @@ def store(m: Machine, owner: Value, key: Value, value: Value, node: ast.AST) -> 
     store_at(m, owner, name, value, node)
 
 
+def _settle(value: Value, owner: Value) -> None:
+    """An object is a part of the first that it is put into."""
+    if value.is_object and value.home is None and value is not owner:
+        value.home = owner
+
+
 def _may_reset_an_entry(m: Machine, table: Value, value: Value) -> bool:
     """A loop puts an empty container at each of some keys, and the table's known keys may be among them."""
     loop = m.context.loop
@@ -353,8 +361,7 @@ def store_at(m: Machine, owner: Value, name: Hashable, value: Value, node: ast.A
     if isinstance(value, Container) and value.born < value.site.time and cell_of(owner, name).value is None:
         # The later rounds find it there.
         cell_of(owner, name).value = value
-    if value.is_object and value.home is None and value is not owner:
-        value.home = owner
+    _settle(value, owner)
     note_new_tail(m, cell_of(owner, name), value, node)
     _note_filled_item(m, owner, value, node)
     m.write(cell_of(owner, name), value, node)
@@ -497,7 +504,7 @@ def drop(m: Machine, holder: Value, key: Value | None, node: ast.AST) -> None:
         elif name is not ANY and name in each.cells:
             _drop_entry(m, each.cells[name], node)
         elif name is ANY:
-            keep_last(m, each, _length_tested(m), node)
+            keep_last(m, each, _length_tested(m), node, key_of(key) if key else ANY)
 
 
 def _empties(m: Machine, holder: Value, key: Value | None) -> bool:
@@ -510,9 +517,9 @@ def _empties(m: Machine, holder: Value, key: Value | None) -> bool:
     return key is not None and goes_through_all(holder, key) and not m.here(loop.node).conditions(loop)
 
 
-def keep_last(m: Machine, holder: Value, count: int | None, node: ast.AST) -> None:
+def keep_last(m: Machine, holder: Value, count: int | None, node: ast.AST, key: Hashable = ANY) -> None:
     """Drop as many entries as are added. A long window is as good as a history."""
-    m.trace.drops.append(Drop(m.here(node), holder))
+    m.trace.drops.append(Drop(m.here(node), holder, key))
     if isinstance(holder, Container):
         holder.is_exact = False
     if count is None or count <= SHORT_WINDOW:
@@ -521,7 +528,7 @@ def keep_last(m: Machine, holder: Value, count: int | None, node: ast.AST) -> No
 
 def drop_all(m: Machine, holder: Value, node: ast.AST) -> None:
     for each in holders(m, holder, node):
-        m.trace.drops.append(Drop(m.here(node), each))
+        m.trace.drops.append(Drop(m.here(node), each, None))
         for cell in list(each.cells.values()) if isinstance(each, Container) else ():
             _drop_entry(m, cell, node)
         _set_rest(m, each, Entries(m.here(node)))

@@ -200,7 +200,7 @@ def _of_collection(
         heap.drop_all(m, receiver, node)
     elif name in ("get", "pop", "setdefault", "popleft"):
         if name.startswith("pop"):
-            heap.drop(m, receiver, None, node)
+            heap.drop(m, receiver, first, node)
         key = heap.key_of(first) if first else ANY
         entry = heap.member(m, receiver, key, node, m.frame.scope.uses.updates)
         return m.join([entry, second], node) if second and not second.is_object else entry

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from torchmemlint.analysis.values.base import Cell, Frame, Loop, Place, Site, Value
-from torchmemlint.analysis.values.data import Arguments, Call
+from torchmemlint.analysis.values.data import ANY, Arguments, Call
 from torchmemlint.analysis.values.entries import Addition
 from torchmemlint.project.work import Counted
 
@@ -29,6 +29,8 @@ class Drop:
 
     site: Site
     holder: Value
+    # That of the entry, if it is a constant. None for all of them.
+    key: Hashable = ANY
 
 
 @dataclass(eq=False)

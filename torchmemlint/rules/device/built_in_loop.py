@@ -42,6 +42,7 @@ from torchmemlint.analysis.flow.answers import unless
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.sizes import has_fewer_weights, parts_of
 from torchmemlint.analysis.flow.steps import Step, repetition
+from torchmemlint.analysis.flow.weights import weight_lists
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
 from torchmemlint.analysis.values.objects import Network, Optimizer, Stream
 from torchmemlint.analysis.values.trace import Operation
@@ -119,6 +120,6 @@ def _is_in_every_round(site: Site, step: Loop) -> bool:
 
 
 def _has_state_for_old_weights(optimizer: Optimizer, step: Loop) -> bool:
-    weights = optimizer.arguments.get(0, "params")
+    models = [each.parents[0].subject for each in weight_lists(optimizer, with_filtered=True)]
     has_state = not optimizer.path.endswith("SGD") or "momentum" in optimizer.arguments.keywords
-    return has_state and isinstance(weights, Stream) and weights.parents[0].subject.born < step.start
+    return has_state and bool(models) and all(each.born < step.start for each in models)

@@ -2,8 +2,8 @@
 
 `load_state_dict` copies the weights into the model, wherever they come from. A checkpoint that stays bound
 to a variable holds its device memory through the whole run. One that is only copied into a model already on
-the device still doubles the weights for a moment, which is a suspect. Deleting it, or setting it to `None`,
-before the loop silences the rule.
+the device still doubles the weights for a moment, which is a suspect. Deleting it, emptying it or setting
+it to `None` before the loop silences the rule, and so does a loop that copies it again.
 
 ## Bad
 
@@ -62,6 +62,7 @@ from torchmemlint.rules.rule import Rule
 from torchmemlint.rules.safety.proof import Proof
 from torchmemlint.settings import AnalysisOptions
 
+_DEVICE_ARGUMENTS = {"torch.load": "map_location", "safetensors.torch.load_file": "device"}
 _BRIEFLY = "that is over in a moment, and matters only if the weights fill half of the device"
 
 
@@ -70,20 +71,19 @@ class CheckpointOnDevice(Rule):
     summary = "A checkpoint takes up device memory"
     measure = "checkpoint"
     needs_gpu = True
-    watches = ("torch.load",)
-    help = 'load it with `map_location="cpu"`'
+    watches = tuple(_DEVICE_ARGUMENTS)
 
     @classmethod
     def wants(cls, scope: Scope, options: AnalysisOptions) -> bool:
-        return "load" in scope.called and "load_state_dict" in scope.module.called
+        return not {"load", "load_file"}.isdisjoint(scope.called) and "load_state_dict" in scope.module.called
 
     @classmethod
     def notices(cls, flow: Flow, site: Site, event: Operation) -> bool:
-        return site is event.site and event.arguments.get(1, "map_location") is not None
+        return site is event.site and event.arguments.get(1, _DEVICE_ARGUMENTS[event.name]) is not None
 
     def visit_Call(self, node: cst.Call) -> None:
-        for load in self.flow.operations(node, "torch.load"):
-            location = load.arguments.get(1, "map_location")
+        for load in self.flow.operations(node, *_DEVICE_ARGUMENTS):
+            location = load.arguments.get(1, _DEVICE_ARGUMENTS[load.name])
             if location and self.flow.names_a_device(location):
                 self.check(node, load, location)
 
@@ -107,11 +107,17 @@ class CheckpointOnDevice(Rule):
         ]
         trail = [mark(copy.site, "it is copied into the model here", location.subject.assumption)]
         fix = partial(_load_on_host, load=node, location=self.argument_for(node, location))
-        if loop := self._loop_it_outlasts(load.site, variables, {load.result, *weights}, copy.receiver):
+        help = f'load it with `{_DEVICE_ARGUMENTS[load.name]}="cpu"`'
+        loop = self._loop_it_outlasts(load.site, variables, {load.result, *weights}, copy.receiver)
+        if loop and any(each.site.time > loop.start for each in into_models):
+            # It is needed again, and is on the device to be at hand.
+            return
+        if loop and not all(self._is_dropped(each, loop) for each in weights):
             report = self.report(
                 node,
                 "this checkpoint stays on the device through the loop that follows",
                 cost="the weights are on the device twice for the whole run",
+                help=help,
                 step=loop,
                 trail=[*trail, repetition(loop)._replace(label="and it is still bound while this runs")],
                 fix=fix,
@@ -127,9 +133,22 @@ class CheckpointOnDevice(Rule):
                 "this checkpoint is loaded onto the device only to be copied into the model",
                 when=NO if any(isinstance(each, Const | None) for each in later) else maybe(_BRIEFLY),
                 cost="the weights are on the device twice while it loads, which raises the peak",
+                help=help,
                 trail=trail,
                 fix=fix,
             )
+
+    def _is_dropped(self, weights: Value, loop: Loop) -> bool:
+        """They are cleared, or taken out of the checkpoint."""
+        for drop in (each for each in self.flow.trace.drops if each.site.time < loop.start):
+            if drop.key is None and drop.holder in weights.homes():
+                return True
+            if isinstance(weights, Member) and (drop.holder, drop.key) == (weights.home, weights.key):
+                is_named = any(
+                    value is weights for cell in loop.frame.cells.values() for _, value in cell.history
+                )
+                return not is_named
+        return False
 
     def _is_only_copied(self, parts: list[Value], weights: list[Value]) -> bool:
         reach = self.flow.reach

@@ -21,7 +21,8 @@ class Piece(NamedTuple):
 
     keep: Keep
     value: Value
-    holder: cst.BaseExpression
+    # None for a comprehension.
+    holder: cst.BaseExpression | None
     # None if the statement does not spell it out.
     expression: cst.CSTNode | None
 
@@ -41,10 +42,12 @@ class CollectingRule(Rule):
         raise NotImplementedError
 
     def visit_Call(self, node: cst.CSTNode) -> None:
-        """`kept.append(piece)`, `kept += [piece]` and `kept[key] = piece`"""
+        """`kept.append(piece)`, `kept += [piece]`, `kept[key] = piece` and `[piece for ...]`"""
         holder, given = store_in(node)
         for keep in self.flow.events(node, Keep):
-            if holder is None or self.flow.is_backpropagated(keep.holder) == YES:
+            if (holder is None and isinstance(node, cst.Call)) or self.flow.is_backpropagated(
+                keep.holder
+            ) == YES:
                 continue
             for value in filter(self.may_hold_too_much, _pieces(keep)):
                 spelled = (each for each in self.syntax.walk(*given) if self.flow.value(each) is value)
@@ -52,7 +55,10 @@ class CollectingRule(Rule):
                     report.causes.append(keep.site.statement)
                     report.aside = "and kept here too"
 
-    visit_Assign = visit_AugAssign = visit_Call
+    visit_Assign = visit_AugAssign = visit_ListComp = visit_DictComp = visit_Call
+
+    def named(self, piece: Piece) -> str:
+        return self.quoted(piece.holder) if piece.holder else "this comprehension"
 
 
 def _pieces(keep: Keep) -> Sequence[Value]:

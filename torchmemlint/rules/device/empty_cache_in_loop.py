@@ -48,7 +48,8 @@ from torchmemlint.analysis.flow.answers import mark, unless
 from torchmemlint.analysis.flow.lineage import name_of
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.steps import body_of, during, repetition
-from torchmemlint.analysis.values.base import Loop, Over, Site
+from torchmemlint.analysis.values.base import Loop, Over, Site, Value
+from torchmemlint.analysis.values.data import Test, constant
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.findings import Fix
 from torchmemlint.rules.edits import Editor, Node
@@ -103,8 +104,13 @@ class EmptyCacheInLoop(Rule):
         is_a_step = step.over is not Over.CALLS or step.hook or during(self.flow.trace.named("step"), step)
         # A `while` around a `try` retries after an error.
         retries = step.source is None and any(hasattr(each, "handlers") for each in body_of(step))
-        is_unconditional = all(name_of(guard.test) == "is_available" for guard in site.conditions(step))
+        is_unconditional = all(self._asks_for_a_gpu(guard.test) for guard in site.conditions(step))
         return bool(is_a_step) and is_unconditional and not retries and self.flow.is_own(site)
+
+    def _asks_for_a_gpu(self, test: Value | None) -> bool:
+        """As `is_available()` and `device.type == "cuda"` do."""
+        compared = test.parents if isinstance(test, Test) and test.sign == "==" else ()
+        return name_of(test) == "is_available" or "cuda" in map(constant, compared)
 
     def _call_in(self, step: Loop, site: Site) -> Site | None:
         """The call in the step's own code, if only wrappers lie between."""

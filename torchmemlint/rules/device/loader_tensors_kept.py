@@ -91,7 +91,7 @@ class LoaderTensorsKept(CollectingRule):
         method = "copy" if isinstance(piece.value, Plain) else "clone"
         report = self.report(
             node,
-            f"{self.quoted(piece.holder)} keeps tensors from the loader's workers without copying them",
+            f"{self.named(piece)} keeps tensors from the loader's workers without copying them",
             when=unless(is_pinned, "with an accelerator, `pin_memory` has copied them already")
             & unless(_are_few_labels(chain, loader), "they are labels, of batches that may be few"),
             help=f"keep a copy, with `.{method}()`",

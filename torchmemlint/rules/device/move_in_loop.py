@@ -45,7 +45,7 @@ from functools import partial
 import libcst as cst
 
 from torchmemlint.analysis.flow.answers import unless
-from torchmemlint.analysis.flow.lineage import ingredients
+from torchmemlint.analysis.flow.lineage import ingredients, name_of
 from torchmemlint.analysis.flow.modules import is_module
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.sizes import elements_of
@@ -91,7 +91,9 @@ class MoveInLoop(Rule):
         is_written_in_step = site.frame is step.frame or site.frame.scope.node is step.node
         if not is_written_in_step or site.context.loop is not step or site.context.depth:
             return False
-        is_chosen = move.value.index or subject.fetched_from or (move.target and varies(move.target, step))
+        # Every batch is on the same device.
+        is_elsewhere = move.target and name_of(move.target) != "device" and varies(move.target, step)
+        is_chosen = move.value.index or subject.fetched_from or is_elsewhere
         if subject.born >= step.start or is_chosen:
             return False
         moves = [each for each in during(self.flow.trace.moves, step) if each.value.subject is subject]

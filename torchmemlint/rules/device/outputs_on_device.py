@@ -83,6 +83,8 @@ class OutputsOnDevice(CollectingRule):
         if flow.steps.trains(step) or not models or self._is_part_of_a_step(step):
             return None
         use = _only_use(piece.keep)
+        if use is None and piece.keep.holder in flow.reach.returned:
+            return self.ask_callers(node)
         is_saved = name_of(use) == "save"
         if use is None or (not is_saved and flow.steps.kind(step) < Step.BATCHES):
             return None
@@ -90,7 +92,7 @@ class OutputsOnDevice(CollectingRule):
         is_narrow = all(map(has_narrow_output, models)) or self._are_class_scores(piece.keep, use, models)
         report = self.report(
             node,
-            f"{self.quoted(piece.holder)} piles up outputs on the device, only to {end}",
+            f"{self.named(piece)} piles up outputs on the device, only to {end}",
             when=unless(is_saved or is_narrow, "the outputs may be small"),
             step=step,
             holder=piece.holder,
@@ -103,7 +105,7 @@ class OutputsOnDevice(CollectingRule):
             fix=partial(_move, output=piece.expression) if piece.expression else None,
             ask_callers=True,
         )
-        report.causes = [(self.code, step.node, self.text(piece.holder))]
+        report.causes = [(self.code, step.node, self.named(piece))]
         return report
 
     def _are_class_scores(self, keep: Keep, use: Value, models: list[Value]) -> bool:

@@ -60,6 +60,8 @@ from torchmemlint.rules.patterns import keys
 from torchmemlint.rules.rule import Report
 from torchmemlint.rules.safety.proof import Proof
 
+_SLICING = ("[]", "select")
+
 
 class ViewKeepsBase(CollectingRule):
     code, name = "TML205", "view-keeps-base"
@@ -71,7 +73,7 @@ class ViewKeepsBase(CollectingRule):
 
     @classmethod
     def may_hold_too_much(cls, value: Value) -> bool:
-        return any(name_of(each) == "[]" for each in same_storage(value))
+        return any(name_of(each) in _SLICING for each in same_storage(value))
 
     def check(self, node: cst.CSTNode, piece: Piece) -> Report | None:
         step = piece.keep.loop
@@ -82,8 +84,7 @@ class ViewKeepsBase(CollectingRule):
             return None
         return self.report(
             node,
-            f"{self.quoted(piece.holder)} keeps the slice `{text_at(view.site)}`, "
-            "and with it the whole tensor",
+            f"{self.named(piece)} keeps the slice `{text_at(view.site)}`, and with it the whole tensor",
             level="error" if view.place == "device" else "warning",
             step=step,
             holder=piece.holder,
@@ -98,14 +99,25 @@ class ViewKeepsBase(CollectingRule):
 
     def _is_thin_slice(self, view: Value) -> bool:
         """One position of a model's output along a dimension between the batch and the features."""
-        match keys(self.tree_at(view.site)) if name_of(view) == "[]" and isinstance(view, Tensor) else []:
-            case [cst.Slice(), position, _]:
-                pass
-            case [cst.Slice(), position] if _has_positions(view.parents[0]):
-                pass
-            case _:
-                return False
-        return integer(self.value_at(view.site, position)) is not None
+        position = self._position(view) if name_of(view) in _SLICING and isinstance(view, Tensor) else None
+        match position:
+            case cst.Slice(lower=None, upper=cst.Integer(value="1"), step=None):
+                return True
+            case cst.BaseExpression():
+                return integer(self.value_at(view.site, position)) is not None
+        return False
+
+    def _position(self, view: Value) -> cst.CSTNode | None:
+        """What indexes the second dimension, if there is a third."""
+        tree, has_positions = self.tree_at(view.site), _has_positions(view.parents[0])
+        match tree, keys(tree):
+            case _, [cst.Slice() | cst.Ellipsis(), position, _]:
+                return position
+            case _, [cst.Slice() | cst.Integer(), position, *_] if has_positions:
+                return position
+            case cst.Call(args=[cst.Arg(value=cst.Integer(value="1")), selected]), _ if has_positions:
+                return selected.value
+        return None
 
     def _is_all_kept(self, base: Value) -> bool:
         """Every position of that dimension is kept, so copies would take as much."""

@@ -126,7 +126,7 @@ class GraphInContainer(KeepingRule):
 
     def _is_read_by_the_loss(self, keep: Keep) -> bool:
         """The step takes the entry out again, or some entry of a table that its container is in."""
-        tables = (each for each in keep.owners if isinstance(each, Container))
+        tables = (each for each in keep.owners if isinstance(each, Container) and each is not keep.holder)
         reached, name = self.flow.reach.first_backward, keep.module and keep.attribute_of(keep.module)
         # A loop over a model's modules takes it from one that the run does not tell from the others.
         candidates = Counted(reached) if name else ()

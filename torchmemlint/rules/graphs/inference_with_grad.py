@@ -88,7 +88,15 @@ from torchmemlint.project import trees
 from torchmemlint.project.modules import Scope
 from torchmemlint.project.work import reachable
 from torchmemlint.rules.edits import Editor, Node
-from torchmemlint.rules.graphs.keeping import GRADIENTS_ON, SMALL_GRAPH, graded, gradients_on, piles_up
+from torchmemlint.rules.graphs.keeping import (
+    GRADIENTS_ON,
+    PUT_OFF,
+    SMALL_GRAPH,
+    graded,
+    gradients_on,
+    is_put_off,
+    piles_up,
+)
 from torchmemlint.rules.rule import Report, Rule
 from torchmemlint.rules.safety.proof import Proof
 from torchmemlint.settings import AnalysisOptions
@@ -274,6 +282,7 @@ class InferenceWithGrad(Rule):
             step=step,
             ask_callers=True,
         )
+        report.help = PUT_OFF if is_put_off(step) else report.help
         # A module whose layers are not known may have no weights, and record nothing.
         report.causes, report.aside = [self.site.statement], "gradients are on here too"
         return report

@@ -15,10 +15,10 @@ from torchmemlint.analysis.flow.lineage import effect_of, is_one_of
 from torchmemlint.analysis.flow.mentions import mentions_anywhere, mentions_in
 from torchmemlint.analysis.flow.questions import Flow, anchor
 from torchmemlint.analysis.flow.sizes import shape_of
-from torchmemlint.analysis.flow.steps import Step, during, repetition
+from torchmemlint.analysis.flow.steps import Step, during, repetition, streams_in
 from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Member, Result, leaves
-from torchmemlint.analysis.values.objects import Container
+from torchmemlint.analysis.values.objects import Container, Lazy
 from torchmemlint.findings import Edit, Fix, Level
 from torchmemlint.knowledge.libraries import accelerate
 from torchmemlint.knowledge.python import REMOVES
@@ -45,6 +45,7 @@ _COSTS: dict[Fate, tuple[Level, str]] = {
 # Causes that one rule's finding explains for another. They may come with the loop where it happens.
 GRADIENTS_ON, SHARED_GRAPH = "gradients are on", "a module carries a graph from step to step"
 _UNNAMED_HOLDERS: dict[type, str] = {cst.Call: "this call", cst.Return: "the function's cache"}
+PUT_OFF = "a generator runs where its items are taken, so put that loop under `torch.no_grad()`"
 SMALL_GRAPH = "the model is small, so it matters only with a very large batch"
 
 
@@ -133,6 +134,12 @@ def graded(flow: Flow, keep: Keep, graph: Graph) -> tuple[Level, str]:
     return "warning" if is_bounded and graph.fate is not Fate.RAISES else level, cost
 
 
+def is_put_off(loop: Loop | None) -> bool:
+    """It goes through a generator expression or a `map` that was made with gradients off."""
+    lazy = (each for each in streams_in(loop.source if loop else None) if isinstance(each, Lazy))
+    return any(each.site.grad is False for each in lazy)
+
+
 def _is_inference(flow: Flow, keep: Keep, graph: Graph) -> bool:
     """To detach ends the leak, and each call would still record its graph."""
     is_evaluated = any(isinstance(each, Result) and each.call.in_eval_mode for each in graph.sources)
@@ -201,7 +208,9 @@ class KeepingRule(Rule):
             store_in(node).values, keep, graph
         ):
             help += f": in `{keep.site.frame.scope.name}`, at `{text_at(keep.site)}`"
-        if _is_inference(flow, keep, graph):
+        if is_put_off(keep.loop):
+            help = PUT_OFF
+        elif _is_inference(flow, keep, graph):
             help += ", and run the model under `torch.no_grad()`, as it is in eval mode"
         report = self.report(
             node,

@@ -39,10 +39,12 @@ tensors must have only listed uses too.
 
 from __future__ import annotations
 
+import ast
+
 import libcst as cst
 
 from torchmemlint.analysis.flow.activations import is_small_graph
-from torchmemlint.analysis.flow.answers import UNKNOWN, YES, unless
+from torchmemlint.analysis.flow.answers import UNKNOWN, YES, mark, unless
 from torchmemlint.analysis.flow.lineage import effect_of, ingredients, name_of
 from torchmemlint.analysis.flow.modules import is_module
 from torchmemlint.analysis.flow.questions import Flow
@@ -70,21 +72,24 @@ class RetainedGraph(Rule):
 
     @classmethod
     def notices(cls, flow: Flow, site: Site, event: Backward) -> bool:
-        return site is event.site and bool(event.arguments.values())
+        return bool(event.arguments.values()) and (site is event.site or _may_pass_a_flag(site))
 
     def visit_Call(self, node: cst.Call) -> None:
-        for backward in self.flow.events(node, Backward) if node.args else ():
+        for backward in self.flow.events(node, Backward, with_callees=True) if node.args else ():
             loop, given = backward.site.context.loop, backward.arguments
             if not (backward.fills_grad and loop and self.flow.steps.of(backward.site)):
                 continue
             retains, creates = given.get(1, "retain_graph"), given.get(2, "create_graph")
-            if self._is_always_true(node, creates):
+            if self._is_always_true(node, creates) and self.flow.is_at(node, backward.site):
                 self.check_cycle(node, loop)
             elif self._is_always_true(node, retains) and not creates:
                 self.check_retention(node, backward, loop)
 
     def _is_always_true(self, call: cst.Call, flag: Value | None) -> bool:
-        """Whoever calls the function: it is a literal, or a variable that is assigned only that."""
+        """Whoever calls the function: it is a literal, or a variable that is assigned only that.
+
+        Where a helper passes its own argument on, the call that gives it `True` is at fault.
+        """
         match constant(flag) is True and self.argument_for(call, flag):
             case cst.Name(value=name):
                 return name == "True" or self.flow.scope.is_constant(name)
@@ -116,7 +121,7 @@ class RetainedGraph(Rule):
         live = list(filter(flow.graphs.is_live, made))
         if not live or self._is_used_again(backward, live, loop) or self._is_older(behind, live, loop):
             return
-        is_in_sight = self._is_in_sight(behind, live, loop)
+        is_in_sight, is_direct = self._is_in_sight(behind, live, loop), flow.is_at(node, backward.site)
         is_followed = any(self._follows(each, backward) for each in during(flow.trace.backwards, loop))
         is_a_step = loop.hook or loop.over is Over.LOADER or self._updates(loop)
         runs_a_model = any(isinstance(each, Result) and is_module(each.call.callee) for each in live)
@@ -140,11 +145,11 @@ class RetainedGraph(Rule):
                 "its total is started afresh before the next forward pass",
             ),
             cost="the activations stay through the next forward pass, which raises the peak",
-            help="remove `retain_graph=True`",
+            help="remove `retain_graph=True`" if is_direct else "pass `False` here",
             step=loop,
-            trail=[repetition(loop)],
+            trail=[repetition(loop), *([] if is_direct else [mark(backward.site, "it is retained here")])],
             rests_on=live,
-            fix=lambda editor: _without_flag(editor, node),
+            fix=lambda editor: _without_flag(editor, node) if is_direct else None,
             ask_callers=not is_in_sight,
         )
         # Several in one step are one habit.
@@ -251,6 +256,11 @@ class RetainedGraph(Rule):
                 return not value.is_parameter
         # Code that was not followed may have put anything into an object.
         return type(value) is not Instance and not (value.is_object and value in self.flow.reach.last_escape)
+
+
+def _may_pass_a_flag(call: Site) -> bool:
+    given = ast.walk(call.node) if isinstance(call.node, ast.Call) else ()
+    return any(isinstance(each, ast.Constant) and each.value is True for each in given)
 
 
 def _is_made_with_a_model(value: Value) -> bool:

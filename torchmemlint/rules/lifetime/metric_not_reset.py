@@ -43,6 +43,7 @@ class Scorer:
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterable, Iterator
 
 import libcst as cst
@@ -69,7 +70,7 @@ _METRICS = torchmetrics.GROWING.union(torchmetrics.STORED_BEFORE)
 _UPDATES = ("()", "update", "forward")
 _HARMLESS = (*_UPDATES, "compute", "to", "cuda", "eval", "clone")
 # The last is any use that is not listed, as when it is swapped for a new list.
-_EMPTIES = ("clear", "pop", "popleft", "del[]", "")
+_EMPTIES = ("clear", "pop", "popleft", "del[]", "=", "[]=", "")
 
 
 class MetricNotReset(Rule):
@@ -86,7 +87,7 @@ class MetricNotReset(Rule):
     @classmethod
     def notices(cls, flow: Flow, site: Site, event: Operation | Keep) -> bool:
         if isinstance(event, Keep):
-            return site is event.site and site.frame.is_hook
+            return site is event.site and _is_a_step_of_each_epoch(event.loop)
         return site is event.site and (event.receiver is None or bool(_buildings(flow, event.receiver)))
 
     def visit_Assign(self, node: cst.Assign) -> None:
@@ -174,15 +175,12 @@ class MetricNotReset(Rule):
         flow, outputs = self.flow, receiver(node)
         for update in flow.operations(node, ".update"):
             self.check_update(node, update, update.receiver or update.result)
-        is_in_a_step = flow.frame.is_hook and flow.scope.name in lightning.EACH_EPOCH
-        if not (is_in_a_step and isinstance(outputs, cst.Attribute)):
-            return
-        for keep in flow.events(node, Keep):
+        for keep in flow.events(node, Keep) if outputs else ():
             holder, step = keep.holder, keep.loop
-            if not (isinstance(holder, Container) and holder.home is flow.run.instance and holder.born < 0):
+            if not (isinstance(holder, Container) and flow.run.instance in keep.owners and holder.born < 0):
                 continue
-            is_bounded = holder.max_length or keep.site.conditions(step) or step.over is not Over.CALLS
-            if not is_bounded and flow.sizes.is_batch_sized(keep.value) and not self._is_emptied(outputs):
+            is_bounded = holder.max_length or keep.site.conditions(step) or not _is_a_step_of_each_epoch(step)
+            if not is_bounded and flow.sizes.is_batch_sized(keep.value) and not self._is_emptied(keep):
                 self.report(
                     node,
                     f"{self.quoted(outputs)} stores what it is given here, and is never cleared",
@@ -193,13 +191,29 @@ class MetricNotReset(Rule):
                     rests_on=ingredients(keep.value, step.start),
                 )
 
-    def _is_emptied(self, outputs: cst.Attribute) -> bool:
-        attribute = self.syntax.source_of(outputs)
-        for how, scope, _ in mentions_anywhere(self.flow.project, self.flow.scope, attribute):
-            is_replaced = how in ("=", "[]=") and scope.name != "__init__"
-            if how in _EMPTIES or is_replaced or (how in ("argument", "[]") and "clear" in scope.uses.called):
-                return True
-        return False
+    def _is_emptied(self, keep: Keep) -> bool:
+        """By the module's other methods, which the run goes through, or perhaps by code that it does not."""
+        flow, owners = self.flow, keep.owners
+        if any(each.holder in owners for each in flow.trace.drops) or keep.holder in flow.reach.returned:
+            return True
+        stores = (each.cell for each in flow.trace.outer_stores if each.site.time > 0)
+        name = keep.attribute_of(owners[-1])
+        if any(each.owner in owners[:-1] or (each.owner, each.key) == (owners[-1], name) for each in stores):
+            return True
+        if any(each.value in owners[:-1] and "clear" in self.module.called for each in flow.reach.escapes):
+            return True
+        followed = {each.scope for each in flow.trace.frames}
+        mentions = mentions_anywhere(flow.project, flow.scope, ast.Attribute(ast.Name("self"), name))
+        others = (
+            each
+            for each in mentions
+            if each.scope not in followed and each.scope.parent is not flow.scope.parent
+        )
+        return any(each.how in _EMPTIES or "clear" in each.scope.uses.called for each in others)
+
+
+def _is_a_step_of_each_epoch(loop: Loop) -> bool:
+    return loop.hook is not None and getattr(loop.node, "name", "") in lightning.EACH_EPOCH
 
 
 def _forms(metric: Value) -> list[Value]:

@@ -31,8 +31,9 @@ import libcst as cst
 
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.sizes import has_fewer_weights
+from torchmemlint.analysis.flow.weights import weight_lists
 from torchmemlint.analysis.values.base import Site, Value
-from torchmemlint.analysis.values.objects import Optimizer, Stream
+from torchmemlint.analysis.values.objects import Optimizer
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.project.modules import Scope
 from torchmemlint.rules.rule import Rule
@@ -64,10 +65,10 @@ class LbfgsHistory(Rule):
             is_chosen = given.get(6, "history_size") or given.starred or given.double_starred
             if is_chosen or not _is_lbfgs(building.result):
                 continue
-            match given.get(0, "params"):
-                case Stream(kind="weights", parents=[model]) if not has_fewer_weights(model.subject, _SMALL):
-                    message = "L-BFGS keeps its default history of 100 updates for a whole network"
-                    self.report(node, message, ask_callers=True)
+            models = (each.parents[0].subject for each in weight_lists(building.result))
+            if not all(has_fewer_weights(each, _SMALL) for each in models):
+                message = "L-BFGS keeps its default history of 100 updates for a whole network"
+                self.report(node, message, ask_callers=True)
 
 
 def _is_lbfgs(optimizer: Value) -> bool:

@@ -50,12 +50,12 @@ def _parts(node: ast.AST, scope: Scope) -> Iterator[ast.expr]:
 
 
 def _values_of(node: ast.Name | ast.Attribute, scope: Scope) -> Iterator[ast.expr]:
-    """What a variable is assigned, or an attribute in the body of a class."""
+    """What a variable is assigned, or an attribute in the body of any class."""
     name, top = last_name(node), scope.module.top
     if isinstance(node, ast.Name):
         owners = [scope if name in scope.locals else top]
     else:
-        owners = [each for each in top.children if each.is_class and each.name == last_name(node.value)]
+        owners = [each for each in top.children if each.is_class]
     for owner in owners:
         statements = owner.bindings.get(name, ()) if name in owner.uses.bound else ()
         yield from (

@@ -29,21 +29,20 @@ optimizer = torch.optim.Adam(model.parameters())
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import permutations
 
 import libcst as cst
 
 from torchmemlint.analysis.flow.answers import Mark, mark
 from torchmemlint.analysis.flow.questions import Flow
-from torchmemlint.analysis.values.base import Loop, Site, Value
+from torchmemlint.analysis.flow.weights import weight_lists
+from torchmemlint.analysis.values.base import Site, Value
 from torchmemlint.analysis.values.data import ANY, Alias, Item, Member
 from torchmemlint.analysis.values.objects import Container, Network, Stream
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.project import trees
 from torchmemlint.project.modules import Scope
-from torchmemlint.project.work import reachable
 from torchmemlint.rules.rule import Rule
 from torchmemlint.settings import AnalysisOptions
 
@@ -74,8 +73,7 @@ class ParametersListedTwice(Rule):
 
     def visit_Call(self, node: cst.Call) -> None:
         for building in self.flow.operations(node, "optimizer"):
-            given = reachable(filter(None, [building.arguments.get(0, "params")]), self._all_parts)
-            lists = [each for each in given if self._is_all_weights(each)]
+            lists = list(filter(self._is_all_weights, weight_lists(building.result)))
             if any(each.site.frame.scope.uses.called & _SIFTS for each in (building.result, *lists)):
                 continue
             for inner, outer in permutations(lists, 2):
@@ -89,27 +87,8 @@ class ParametersListedTwice(Rule):
     def _report(self, node: cst.Call, *trail: Mark) -> None:
         self.report(node, "this optimizer is given some weights twice", trail=trail)
 
-    def _all_parts(self, value: Value) -> Sequence[Value]:
-        """What it has every item of."""
-        match value:
-            case Container():
-                return value.members()
-            case Alias() | Stream(kind="same") | Item(loop=None):
-                return value.parents
-            case Item(loop=Loop() as loop) if not self._may_skip(value.site, loop):
-                return value.parents
-        return ()
-
-    def _may_skip(self, site: Site, loop: Loop) -> bool:
-        tree = self.tree_at(site, loop.node)
-        if isinstance(tree, cst.BaseComp):
-            clauses = reachable([tree.for_in], lambda each: filter(None, [each.inner_for_in]))
-            if any(each.ifs for each in clauses):
-                return True
-        return tree is None or any(isinstance(each, cst.If | cst.IfExp) for each in self.syntax.walk(tree))
-
     def _is_all_weights(self, value: Value) -> bool:
-        match isinstance(value, Stream) and value.kind == "weights" and self.tree_at(value.site):
+        match self.tree_at(value.site):
             case cst.Call(func=cst.Attribute(attr=cst.Name(value="parameters")), args=[]):
                 return True
         return False

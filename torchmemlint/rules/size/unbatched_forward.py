@@ -40,7 +40,7 @@ from torchmemlint.analysis.flow.lineage import SAME_DATA, effect_of, name_of
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.sizes import parts_of, shape_of
 from torchmemlint.analysis.values.base import Site, Value
-from torchmemlint.analysis.values.data import Call, Plain, integer
+from torchmemlint.analysis.values.data import Call, Member, Plain, integer
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.project.modules import Scope
 from torchmemlint.rules.rule import Rule
@@ -100,6 +100,9 @@ class UnbatchedForward(Rule):
         trace = self.flow.trace
         made = trace.named(_TENSOR_DATASET)
         datasets = [each.result for each in made if tensor in map(_original, each.arguments.positional)]
+        match tensor:
+            case Member(parents=[Member(key="tensors", parents=[dataset])]):
+                datasets += [each.result for each in made if each.result is dataset]
         loaders = (each for each in trace.named("loader") if each.result.parents[0] in datasets)
         return [each for each in loaders if each.arguments.get(1, "batch_size")]
 
