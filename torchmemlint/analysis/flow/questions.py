@@ -194,9 +194,23 @@ class Flow:
             elif self._is_open_step(call) and self.is_own(call.site):
                 yield call.site.statement
 
+        for keep in self.leaks.keeps if self.run.frame else ():
+            if self._keeps_unknown_member(keep) and (site := self.own_site(keep.site)):
+                yield site.statement
+
         for report in self.trace.named("report") if self.run.frame else ():
             if self.is_own(report.site) and self._may_keep_reports(report):
                 yield report.site.statement
+
+    def _keeps_unknown_member(self, keep: Keep) -> bool:
+        """A model that is passed in gives several things. Its class shows which of them have a graph."""
+        outputs = self.graphs.evidence.holders
+        if not outputs or self.leaks.has_graph(keep):
+            return False
+        behind = spread([(keep.value, True)])
+        return any(
+            isinstance(each, Result) and each in outputs and is_given(each.call.callee) for each in behind
+        )
 
     def _may_keep_reports(self, report: Operation) -> bool:
         """A logger that is passed in may be one of the project's own."""

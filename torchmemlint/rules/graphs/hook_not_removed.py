@@ -50,12 +50,13 @@ import libcst as cst
 
 from torchmemlint.analysis.flow.answers import NO, YES, Answer, Mark, mark, maybe
 from torchmemlint.analysis.flow.holders import arguments_of
+from torchmemlint.analysis.flow.lineage import earlier_forms
 from torchmemlint.analysis.flow.mentions import mentions_in
 from torchmemlint.analysis.flow.modules import is_module
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.steps import Step, during, repetition, streams_in
 from torchmemlint.analysis.values.base import Frame, Loop, Role, Site, Value
-from torchmemlint.analysis.values.data import Const, Counter, Input, Item, Plain, Test, leaves
+from torchmemlint.analysis.values.data import Alias, Const, Counter, Input, Item, Plain, Test, leaves
 from torchmemlint.analysis.values.objects import Container, External, Function, Instance, Stream
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.knowledge import torch_layers as layers
@@ -108,7 +109,8 @@ class HookNotRemoved(Rule):
         is_left = is_dropped or not (
             is_managed or flow.reach.is_lost_sight_of(hooking.result) or _is_removed(site)
         )
-        if is_left and (step := flow.steps.of(site)) and self._repeats_on(module, site, step):
+        step = next(filter(self._is_a_step, flow.steps.around(site)), None) if is_left else None
+        if step and self._repeats_on(module, site, step):
             report = self._report_repeats(node, step, YES, mark(site, "the hook is registered here"))
             # One `remove()` in a helper serves all its callers.
             report.causes.append((self.code, site.node))
@@ -127,16 +129,21 @@ class HookNotRemoved(Rule):
         """A `with` block removes its hooks as it ends."""
         return any(each.result is manager for each in self.flow.trace.named("with"))
 
+    def _is_a_step(self, loop: Loop) -> bool:
+        return self.flow.steps.kind(loop) > Step.OTHER or bool(self.flow.steps.models_run_in(loop))
+
     def _repeats_on(self, module: Value, site: Site, step: Loop) -> bool:
-        steps = self.flow.steps
         # What holds every so many steps holds again and again.
         tests = [each.test for each in site.conditions(step) if not (each.test and _is_periodic(each.test))]
         if not all(self._picks_layers(each, step) for each in tests):
             return False
-        if steps.kind(step) is Step.OTHER and not steps.models_run_in(step):
-            return False
+        inner = (each.source for each in site.loops() if each.start > step.start)
+        gone_through = {each for source in inner for each in streams_in(source)}
+        if isinstance(module, Alias) and module.via in gone_through:
+            # The step goes through a list or a table of layers.
+            module = next(filter(is_module, earlier_forms(module)[1:]), module)
         *_, whole = homes = list(module.homes())
-        if whole.born >= step.start or module.fetched_from:
+        if whole.born >= step.start or not gone_through.issuperset(module.fetched_from):
             return False
         # One hook on each layer in turn repeats only if the whole round over the layers does.
         chosen = next((each for each in homes if each.born >= step.start or module.index), None)
