@@ -114,6 +114,22 @@ def test_a_snippet_that_hangs_loses_only_itself(tmp_path):
     assert outcome.result("leaks.py")["verdict"] == "grows"
 
 
+def test_graphs_that_pile_up_within_an_update_are_not_refuted(tmp_path):
+    program = """
+        import torch
+        policy = torch.nn.Linear(8, 1)
+        for update in range(50):
+            values = []
+            for _ in range({}):
+                values.append(policy(torch.randn(16, 8)))
+            (policy(torch.randn(16, 8)) - torch.cat(values).detach().mean()).sum().backward()
+    """
+    write(tmp_path, {"long.py": program.format(2000), "short.py": program.format(5)})
+    outcome = confirm(tmp_path, "--steps", 8, "--at", "long.py:6:TML102", "--at", "short.py:6")
+    assert outcome.result("long.py", code="TML102")["verdict"] == "grows"
+    assert any("line 5 piles up" in each for each in outcome.result("short.py")["assumptions"])
+
+
 def test_without_torch_it_says_what_to_install(tmp_path):
     write(
         tmp_path, {"bare/torch.py": "raise ModuleNotFoundError('No module named torch')", "a.py": "kept = []"}

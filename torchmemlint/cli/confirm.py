@@ -105,7 +105,8 @@ def _targets(arguments: argparse.Namespace) -> tuple[list[Target], list[FileErro
     for path, cell, line, code in dict.fromkeys(arguments.at):
         try:
             document = linter.files.document(os.path.abspath(path))
-            targets.append(line_target(len(targets), path, cell, line, code, document))
+            findings = linter.analyse(os.path.abspath(path), noqa=False).findings
+            targets.append(line_target(len(targets), path, cell, line, code, document, findings))
         except SourceError as error:
             errors.append(FileError(relative_path(os.path.abspath(path)), error.message, line, cell=cell))
     return targets, errors, hidden

@@ -6,6 +6,7 @@ import ast
 import difflib
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from torchmemlint.findings import SourceError, Span
@@ -69,15 +70,15 @@ class Places:
             raise SourceError("no statement to try here: name the line that stores or adds up a value", line)
         return simple[0]
 
-    def site_on(self, number: int, path: str, line: int) -> Site:
-        """For a line that no finding describes. Raises SourceError."""
+    def site_on(self, number: int, path: str, line: int, known_step: Span | None = None) -> Site:
+        """For a line that is given by hand. Raises SourceError."""
         statement = self.statement_on(line)
         inner = next((node for node in ast.walk(statement) if _is_own_step(node, statement)), None)
         if isinstance(inner, COMPREHENSIONS) and any(
             isinstance(node, (*LOOPS, *FUNCTIONS)) and _repeats(node) for node in self._ancestors(statement)
         ):
             inner = None
-        step = inner or self._step_of(statement)
+        step = inner or (known_step and self._step_at(known_step, statement)) or self._step_of(statement)
         holders = holders_of(inner.body if isinstance(inner, ast.Lambda) else statement, self._modules())
         return Site(
             number,
@@ -90,6 +91,13 @@ class Places:
             holders,
             self._conditions.feeding(statement, step) if step else (),
         )
+
+    def loop_within_step(self, site: Site) -> int | None:
+        """The line of the loop that repeats the statement within one step."""
+        statement = next(node for node in self.statements if position(node) == site.statement)
+        inside = takewhile(lambda node: _place(node) != site.step, self._ancestors(statement)[:-1])
+        loops = [node.lineno for node in inside if isinstance(node, LOOPS)]
+        return loops[0] if loops and site.step and not site.inner else None
 
     def site_of(
         self, number: int, path: str, gauge: str, span: Span, step: Span | None, holder: str | None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -77,9 +78,18 @@ def finding_target(number: int, finding: Finding, document: Document, layer_limi
 
 
 def line_target(
-    number: int, path: str, cell: int | None, line: int, code: str | None, document: Document
+    number: int,
+    path: str,
+    cell: int | None,
+    line: int,
+    code: str | None,
+    document: Document,
+    findings: Iterable[Finding] = (),
 ) -> Target:
-    """`code` is that of the rule whose claim is tried, if not all are. Raises SourceError."""
+    """`code` is that of the rule whose claim is tried, if not all are. Raises SourceError.
+
+    Where one of the file's `findings` is on the line, its step is the one in which memory piles up.
+    """
     rule = load(code) if code else None
     claim = CLAIMS[rule.measure if rule else None]
     if not claim.is_of_a_holder:
@@ -92,9 +102,20 @@ def line_target(
     if line > len(with_newlines(document.sources[cell]).removesuffix("\n").split("\n")):
         raise SourceError(f"there is no line {line}")
     span = Span(line, 1, line, 1, cell)
-    site = _places(document.text).site_on(number, os.path.abspath(path), document.in_text(span).line)
+    here = (
+        each for each in findings if (each.span.cell, each.span.line) == (cell, line) and not each.suspect
+    )
+    known = next((document.in_text(each.subject.step) for each in here if each.subject.step), None)
+    places = _places(document.text)
+    site = places.site_on(number, os.path.abspath(path), document.in_text(span).line, known)
     step = site.step and document.locate(Span(site.step[0], 1, site.step[0], 1))
     blank = replace(_blank(path, document, span, step), code=code)
+    if step and (inner := places.loop_within_step(site)):
+        within = document.locate(Span(inner, 1, inner, 1)).line
+        remark = (
+            f"A step is a round of line {step.line}. What line {within} piles up within one is not measured."
+        )
+        blank = replace(blank, assumptions=(remark,))
     return Target(blank, claim, bool(rule and rule.needs_gpu), Variant(document.text, site))
 
 
