@@ -98,3 +98,17 @@ def test_each_row_is_shown_as_text_and_is_freed_by_its_advice_and_not_before(run
         run("gc.collect();")
         assert name not in alive()
     assert alive() == {"in a library"}
+
+
+def test_a_container_that_a_hook_names_is_emptied_so_that_the_hook_still_works(run):
+    run(SET_UP)
+    run("""
+        net, seen = torch.nn.Identity(), {}
+        def save(name):
+            return lambda module, inputs, output: seen.update({name: output})
+        net.register_forward_hook(save("only"))
+        net(block("hooked", 90));
+        """)
+    advice = run("print(torchmemlint.memory().holdings[0].to_free[0].strip('`'))")["printed"]
+    run(advice)
+    assert run("print(marks['hooked'](), net(7), seen)")["printed"] == "None 7 {'only': 7}\n"

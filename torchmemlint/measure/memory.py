@@ -43,7 +43,8 @@ def holdings(shares: Shares) -> tuple[Holding, ...]:
 
 
 def _steps(names: tuple[Name, ...]) -> Iterator[str]:
-    variables = [name for name in names if name.kind == "variable"]
+    yield from (f"`{name.text}.clear()`" for name in names if name.is_needed)
+    variables = [name for name in names if name.kind == "variable" and not name.is_needed]
     for scope in dict.fromkeys(name.scope for name in variables):
         statement = f"`del {', '.join(name.text for name in variables if name.scope == scope)}`"
         yield f"{statement} ({scope})" if scope else statement

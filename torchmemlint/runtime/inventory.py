@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import builtins
+import dis
+import gc
 import sys
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +28,7 @@ from .usage import GpuUsage, gpu_usage
 
 # Less is not worth a row.
 LEAST_BYTES = 1_000_000
+_CONTAINERS = (dict, list, set, deque)
 _LAST_RESULTS = ("_", "__", "___")
 _LAST_ERROR = ("last_traceback", "last_value", "last_exc")
 
@@ -35,6 +39,8 @@ class Name(NamedTuple):
     kind: str
     # Whose variable it is, unless it is a global.
     scope: str = ""
+    # Whether it is a container that a function names, which `del` would break.
+    is_needed: bool = False
 
 
 class Buffer(NamedTuple):
@@ -81,11 +87,29 @@ def _shell_and_its_outputs() -> list[object]:
 def _variables(roots: Roots) -> Iterator[tuple[Name, list[Any]]]:
     shell = _shell()
     shells_own = shell.user_ns_hidden if shell else {}
+    named = set(_containers_that_functions_name(roots))
     for root, names in (root for group in roots.groups(()) for root in group):
         where = scope((root,)) if root.startswith("frame") else ""
         for name, value in names.items():
             if name not in shells_own or shells_own[name] is not value:
-                yield Name(written((root, f".{name}")), "variable", where), [value]
+                is_needed = not where and (name, id(value)) in named
+                yield Name(written((root, f".{name}")), "variable", where, is_needed), [value]
+
+
+def _containers_that_functions_name(roots: Roots) -> Iterator[tuple[str, int]]:
+    """Each global's name, and the id of its value."""
+    for function in gc.get_referrers(*(names for _, names in roots.user_modules)):
+        if type(function) is FunctionType:
+            for name in _globals_read_by(function.__code__):
+                if issubclass(type(value := dict.get(function.__globals__, name)), _CONTAINERS):
+                    yield name, id(value)
+
+
+def _globals_read_by(code: CodeType) -> Iterator[str]:
+    yield from (it.argval for it in dis.get_instructions(code) if it.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if type(inner) is CodeType:
+            yield from _globals_read_by(inner)
 
 
 def _kept_by_the_prompt() -> Iterator[tuple[Name, list[Any]]]:
