@@ -18,7 +18,7 @@ from torch import Tensor
 from . import values
 from .device import Device, contiguous_strides, is_simulated, place
 from .doubts import Site, running_frame
-from .kernels import Kernels
+from .kernels import ASKS_FOR_ZEROS, Kernels
 from .values import has_values, is_known, is_worth_computing, make_up, on_host, stand_in
 
 _aten: Any = torch.ops.aten
@@ -126,7 +126,9 @@ class Basics:
 
     def item(self, tensor: Tensor) -> Any:
         """Python's own conversions are wrapped, so it is torch that asks, for an argument of an operation."""
-        if not is_known(tensor) and not tensor.is_floating_point():
+        node = torch._C._current_autograd_node()
+        is_allowed_for = node is not None and node.name() in ASKS_FOR_ZEROS
+        if not (is_known(tensor) or tensor.is_floating_point() or is_allowed_for):
             note_use_as_index(self._device)
         return on_host(tensor).item() if has_values(tensor) else stand_in(tensor.dtype)
 
@@ -179,7 +181,9 @@ def note_use_as_index(device: Device) -> None:
     frame = running_frame()
     is_subscript = frame.f_code.co_code[frame.f_lasti] in _SUBSCRIPTS
     if not is_subscript or ":" in linecache.getline(frame.f_code.co_filename, frame.f_lineno).rstrip(": \n"):
-        device.doubts.note("a made-up number is used as a size", "either", Site.here())
+        node = torch._C._current_autograd_node()
+        where = "" if node is None else f", in the backward pass of `{node.name().partition('Backward')[0]}`"
+        device.doubts.note(f"a made-up number is used as a size{where}", "either", Site.here())
 
 
 def mark_as_hollow(tensor: Tensor) -> None:

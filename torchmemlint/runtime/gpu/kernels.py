@@ -20,6 +20,10 @@ _FILLING = frozenset({"fill_", "zero_", "normal_", "uniform_", "random_", "berno
 _NEVER_COMPUTED = PRODUCTS | {"convolution", "convolution_backward"}
 # Masks have become positions by then, and lengths plain numbers.
 _SIZED_ALREADY = ("index", "_ctc_loss")
+# By their nodes. The backward pass asks whether the input has zeros, and is simulated as if it had none.
+ASKS_FOR_ZEROS = {"CumprodBackward0": "cumprod", "ProdBackward1": "prod"}
+# What zeros add for each element. It is above the most measured on a CPU: 25 bytes in float32, 32 in float64.
+_INDEX_BYTES_FOR_ZEROS, _COPIES_FOR_ZEROS = 32, 6
 
 
 class Signature:
@@ -68,6 +72,8 @@ class Kernels:
             return self._run_on_values(operation, args, kwargs, from_known)
         if not signature.is_aten:
             self._device.doubts.note(f"the memory of the custom kernel `{operation}` is not known", "larger")
+        if signature.name.rstrip("_") in ASKS_FOR_ZEROS.values() and not from_known:
+            self._allow_for_zeros(signature.name, args[0])
         if signature.allocates:
             result = mapped(self._like, self._results_of(operation, args, kwargs))
             made = tensors_in([result])
@@ -87,6 +93,12 @@ class Kernels:
             for tensor in changed:
                 make_up(tensor)
         return result
+
+    def _allow_for_zeros(self, name: str, given: Tensor) -> None:
+        if given.requires_grad and torch.is_grad_enabled():
+            most = given.numel() * (_INDEX_BYTES_FOR_ZEROS + _COPIES_FOR_ZEROS * given.itemsize)
+            reason = f"the backward pass of `{name}` takes more memory if its input has zeros"
+            self._device.doubts.note(reason, "known bytes", bytes=most)
 
     def _results_of(self, operation: Any, args: Any, kwargs: Any) -> Any:
         try:
