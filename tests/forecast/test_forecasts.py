@@ -103,6 +103,17 @@ def test_a_plan_leaves_room_for_a_segment_that_stays_pinned(tmp_path):
     assert forecast(tmp_path, script, smaller, gpu="t4").verdict == "fits"
 
 
+def test_a_temporary_with_no_graph_has_its_shape(tmp_path):
+    source = """
+        with torch.no_grad():
+            for _ in range(3):
+                model(torch.ones(64, 1024, device="cuda"))[:, None].repeat(1, 300, 1).double().sum()
+    """
+    tensors = forecast(tmp_path, write(tmp_path, source)).report["peak"]["tensors"]
+    shapes = [(it["dtype"], it["shape"], it["is_inferred"]) for it in tensors[:2]]
+    assert shapes == [("float64", [64, 300, 1024], False), ("float32", [64, 300, 1024], False)]
+
+
 DOUBTS = """
     scores = model(torch.randn(4096, 1024).cuda())
     loss, best, right = scores.mean(), float("inf"), 0
@@ -130,6 +141,9 @@ DOUBTS = """
     share += (scores[:, 0] > 1).sum().item()
     classes = set(scores.argmax(1).tolist())
     torch.empty(len(classes), device="cuda")  # unbounded
+    products = scores.cumprod(1)  # harmless
+    totals = scores.prod(1)  # harmless
+    (products.sum() + totals.sum()).backward()
 """
 
 

@@ -119,8 +119,8 @@ def test_the_peak_by_module_and_tensor_and_a_healthy_report_is_short():
     assert kinds(report)["checkpointing"].title.endswith("each `Block` in `net`")
     assert kinds(report)["freezing"].title.endswith("before `net[1]`")
     assert peak_words.tensors(replace(tensors, shape=None)) == "3 tensors of unknown shape in `net[*]`"
-    assert str(report).startswith("No leak") and len(str(report).splitlines()) <= 7
-    assert "Within the limit" in str(report)
+    assert str(report).startswith("Within the limit") and len(str(report).splitlines()) <= 7
+    assert "No leak" in str(report)
 
 
 @pytest.mark.parametrize(("step", "request_"), [(1, "2.00 MiB"), (2, "2.00 MiB"), (2, "9.00 GiB")])

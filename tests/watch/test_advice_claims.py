@@ -3,12 +3,13 @@
 import copy
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from watch.support import peak_by_the_profiler, watched
 
 from torchmemlint.report.measure import peak_words
@@ -273,3 +274,81 @@ def test_layers_are_named_by_their_paths_if_their_class_is_elsewhere_too():
     assert kinds(advised(lambda: Staged().fit()))["checkpointing"].title.endswith(
         "each `Sequential` at `Staged.stages[*]`"
     )
+
+
+class Scorer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(8, 5000)
+
+    def forward(self, x):
+        # No traced line reads the logits, as none does in a library's model.
+        return SimpleNamespace(logits=self.head(x), loss=self.head(x).double().log_softmax(-1).mean())
+
+
+@pytest.mark.parametrize("batches", [2, 6])
+def test_a_dropped_result_still_lasts_until_its_call_returns(batches):
+    def program(drops=False):
+        net, total = Scorer(), 0
+        with torch.no_grad():
+            for _ in range(batches):
+                out = net(torch.randn(200, 8))
+                total += out.loss.item()
+                if drops:
+                    del out
+
+    predicted = kinds(advised(program))["dead tensor"].peak_bytes
+    assert predicted == pytest.approx(peak_by_the_profiler(partial(program, True)), rel=0.03)
+
+
+@pytest.mark.parametrize(("reduce", "batch"), [(lambda it: it.sum(1), 100), (lambda it: it, 300)])
+def test_a_batch_is_counted_in_samples_if_each_is_several_rows(reduce, batch):
+    def program():
+        colours = net(torch.randn(100, 3, 16).view(-1, 16))
+        reduce(colours.view(100, 3, 16).sigmoid()).square().mean().backward()
+
+    net = nn.Sequential(Stage(), Stage(), Stage(), Stage(), Stage(), Stage())
+    remedy = kinds(advised(program))["batch"]
+    assert f"in place of {batch}," in remedy.title
+    assert "colours = net(" in remedy.at.source
+
+
+@pytest.mark.parametrize("carries", [False, True])
+def test_only_a_model_that_takes_its_last_result_is_said_to_carry_state(carries):
+    class Biased(Stage):
+        """It hands its bias on to the next layer, as T5's do."""
+
+        def forward(self, x, bias):
+            return super().forward(x + bias), bias
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.part = Biased()
+
+        def forward(self, x, bias):
+            return self.part(x, bias)
+
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            bias = torch.ones(16)
+            with set_checkpoint_early_stop(False):
+                for layer in self:
+                    x, bias = checkpoint(layer, x, bias, use_reentrant=False)
+            return x
+
+    def program():
+        x = torch.randn(2000, 16)
+        for _ in range(3):
+            y = net(x)
+            y.square().mean().backward()
+            x = y.detach() if carries else torch.randn(2000, 16)
+
+    net = Checkpointed(Layer(), Layer(), Layer())
+    assert ("carries its own state" in kinds(advised(program))["batch"].setting) == carries
+
+
+def test_a_run_within_its_limit_opens_with_that():
+    net = Stage()
+    report = advised(lambda: [net(torch.randn(ROWS, 16)).sum().backward() for _ in range(3)])
+    assert str(report).startswith("Within the limit")

@@ -35,6 +35,8 @@ _MALLINFO = (
 class Simulator:
     # What it keeps on the host for the tensors on its GPU, which a real run would not.
     host_bytes = 0
+    # Gives the function that wants each new tensor's address, shape and type, if there is one.
+    listener: Callable[[], Callable[[int, tuple[int, ...], Any], None] | None] | None = None
 
 
 class _MallInfo(ctypes.Structure):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -12,7 +13,13 @@ from typing import NamedTuple
 from torchmemlint.measure.advice import losses
 from torchmemlint.measure.advice.changes import Change, Run, listed, worded
 from torchmemlint.measure.advice.course import Course
-from torchmemlint.measure.advice.samples import are_compared, are_connected, are_pooled, is_normed
+from torchmemlint.measure.advice.samples import (
+    are_compared,
+    are_connected,
+    are_pooled,
+    is_normed,
+    samples_among,
+)
 from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of, totals
 from torchmemlint.measure.units import size
 from torchmemlint.measure.watch.places import place
@@ -41,12 +48,16 @@ def smaller_batch(run: Run) -> Iterator[Change]:
     course = run.training.course
     calls = [call for call in course.outermost if call.batch_size and call.site in course.training_sites]
     # Those of the first model: a later one may get the batch's rows flattened.
-    batch = max((call.batch_size or 0 for call in calls if call.layer == calls[0].layer), default=0)
-    if not batch or are_connected(run.training, batch):
+    rows = max((call.batch_size or 0 for call in calls if call.layer == calls[0].layer), default=0)
+    if not rows or are_connected(run.training, rows):
         return
-    learning, caveat = _effect(run.training, batch)
+    learning, caveat = _effect(run.training, rows)
+    batch = samples_among(run.training, rows)
+    each = f"; the model gets {rows // batch:,} rows for each sample" * (batch < rows)
+    at = None if course.framework else place(course.place(course.own_line(calls[0], ())))
     if not run.trains:
-        yield from _without_accumulation(batch, learning, caveat)
+        changes = _without_accumulation(batch, learning, caveat)
+        yield from (replace(it, setting=it.setting + each, at=at) for it in changes)
         return
     carrying = "; each part carries its own state from step to step" * _carries_state(run.training)
     for times in _numbers_of_parts(batch):
@@ -56,10 +67,11 @@ def smaller_batch(run: Run) -> Iterator[Change]:
         yield Change(
             "batch",
             f"a batch of {smaller:,} in place of {batch:,}, accumulated {times:,} times",
-            _how_to_accumulate(course, batch, times) + making + carrying,
+            _how_to_accumulate(course, batch, times) + each + making + carrying,
             partial(_accumulated, smaller / batch),
             "slightly" if is_uneven and learning == "no" else learning,
             uneven * is_uneven + caveat.replace("not so if", "more so if" if is_uneven else "not so if"),
+            at,
         )
 
 
@@ -155,6 +167,9 @@ def _carries_state(timeline: Timeline) -> bool:
     for block in timeline.blocks:
         for giver, taker in product(block.output_of, block.input_of) if timeline.is_returned(block) else ():
             first, second = course.calls[giver], course.calls[taker]
+            # A checkpoint's calls in the backward pass have no outer one either.
+            if course.is_in_backward(first.began) or course.is_in_backward(second.began):
+                continue
             if first.site == second.site and any(first.began < it < second.began for it in backwards):
                 return True
     return False

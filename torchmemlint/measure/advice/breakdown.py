@@ -90,6 +90,8 @@ def _tensors(timeline: Timeline, alive: list[Block]) -> list[Tensors]:
             continue
         if block.role == "backward":
             block = block.but(at=lines.get(block.node, block.at))
+        if block.made_as and not (block.is_seen and block.shape):
+            block = block.but(shape=block.made_as[0], dtype=block.made_as[1], is_seen=True)
         path = None if block.layer is None else paths[block.layer]
         groups[path, block.shape or block.size, block.dtype, block.at, block.role].append(block)
     found = []

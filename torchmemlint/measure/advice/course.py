@@ -7,7 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import starmap
+from itertools import pairwise, starmap
 from operator import attrgetter
 from typing import Any
 
@@ -72,6 +72,10 @@ class Course:
 
     def place(self, number: int | None) -> tuple[Any, ...] | None:
         return None if number is None else self.places[number]
+
+    def stretches_on(self, places: set[int | None]) -> list[int]:
+        """Each time that the program left one of these lines, as far as it was traced."""
+        return [end for (_, at), (end, _) in pairwise(self.lines) if at is not None and at in places]
 
     def stage_at(self, time: float) -> int:
         return max(bisect_right(self._stage_times, time) - 1, 0)

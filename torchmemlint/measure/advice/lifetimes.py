@@ -65,18 +65,32 @@ def _dropped(bound_at: set[Place | None], timeline: Timeline, blocks: list[Block
     # Tracing may end before the timeline does. The graph then tells when the same line's later ones are read.
     alike = {(it.layer, it.at, it.size) for it in bound}
     sizes = {it.size for it in bound}
+    stretches = course.stretches_on(lines)
     changed = []
     for block in blocks:
         key = block.layer, block.at, block.size
         if block.read is not None and lines.intersection(block.bound_at) and key in alike:
-            block = block.but(died=min(block.died, max(block.read, block.born + 1)))
+            block = block.but(died=min(block.died, max(block.read, _bound(block, lines, stretches, course))))
         elif block.read is None and key in alike and not block.savers:
-            block = block.but(died=min(block.died, timeline.last_use(block)))
+            earliest = max(timeline.last_use(block), _bound(block, lines, stretches, course))
+            block = block.but(died=min(block.died, earliest))
         # What the first step made before it called the model has no line, and the second step replaces it.
         elif block.size in sizes and _is_from_before(block, timeline):
             block = block.but(died=min(block.died, max(block.read or 0, timeline.last_use(block))))
         changed.append(block)
     return changed
+
+
+def _bound(block: Block, lines: set[int | None], stretches: list[int], course: Course) -> float:
+    """`del` comes after the line that binds it, and so after all of the call that the line makes."""
+    times = [block.born + 1]
+    if block.born < 0:
+        return times[0]
+    call = course.outermost_at(block.born)
+    if call and lines.intersection(call.callers):
+        times.append(call.ended)
+    index = bisect_left(stretches, block.born)
+    return max(times + stretches[index : index + 1])
 
 
 def _is_from_before(block: Block, timeline: Timeline) -> bool:

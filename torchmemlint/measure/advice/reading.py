@@ -12,7 +12,7 @@ from operator import attrgetter
 
 from torchmemlint.measure.advice.course import Course, elements
 from torchmemlint.measure.advice.timeline import LASTING, Block, Timeline
-from torchmemlint.runtime.watch.peak.timeline import DOUBTFUL, SCALES, Call, Life, Sighting
+from torchmemlint.runtime.watch.peak.timeline import DOUBTFUL, SCALES, Call, Life, Made, Sighting
 
 _ROLES = {"gradient": "gradients", "state": "state"}
 # These take no memory, and have a weight's size.
@@ -31,7 +31,14 @@ def read_timeline(text: str, until: int | None, is_last: bool = False) -> Timeli
         (it for it in starmap(Life, rows["lives"]) if it.born < course.ended), key=lambda life: life.born
     )
     timeline = Timeline(course, [_block(life, course) for life in lives], is_last)
-    _identify(timeline, lives, [it for it in starmap(Sighting, rows["sightings"]) if it.time < course.ended])
+    by_address = defaultdict(list)
+    for life, block in zip(lives, timeline.blocks, strict=True):
+        by_address[life.address].append(block)
+    for made in starmap(Made, rows["made"]):
+        if made.time < course.ended and (taken := _alive_at(made.time, by_address[made.address])):
+            taken.made_as = tuple(made.shape), made.dtype
+    sightings = [it for it in starmap(Sighting, rows["sightings"]) if it.time < course.ended]
+    _identify(timeline, by_address, sightings)
     _add_hidden_savers(timeline)
     _match_to_nodes(timeline)
     course.training_sites |= set(_sites_on_the_training_batch(timeline))
@@ -57,14 +64,16 @@ def _block(life: Life, course: Course) -> Block:
     return block
 
 
-def _identify(timeline: Timeline, lives: list[Life], sightings: list[Sighting]) -> None:
-    course, by_address = timeline.course, defaultdict(list)
-    for life, block in zip(lives, timeline.blocks, strict=True):
-        by_address[life.address].append(block)
+def _alive_at(time: int, blocks: list[Block]) -> Block | None:
+    """Among those of one address."""
+    index = bisect_right(blocks, time, key=attrgetter("born"))
+    return blocks[index - 1] if index and blocks[index - 1].died >= time else None
+
+
+def _identify(timeline: Timeline, by_address: dict[int, list[Block]], sightings: list[Sighting]) -> None:
+    course = timeline.course
     for seen in sightings:
-        blocks = by_address[seen.address]
-        index = bisect_right(blocks, seen.time, key=attrgetter("born"))
-        if not index or (block := blocks[index - 1]).died < seen.time:
+        if not (block := _alive_at(seen.time, by_address[seen.address])):
             continue
         block.is_seen, block.dtype = True, block.dtype or seen.dtype
         block.shape = block.shape or (tuple(seen.shape) if seen.shape else None)

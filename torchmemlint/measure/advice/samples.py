@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -19,6 +20,7 @@ _LAYERS = (
     *("CudnnRnn", "MkldnnRnnLayer", "_Layer"),
 )
 _DISTANCES = ("Cdist", "EuclideanDist")
+_VIEWS = ("View", "UnsafeView", "ReshapeAlias")
 _PICKS = ("Select", "Unbind")
 _SUMS = ("Sum", "Mean", "Nansum")
 _NORMS = ("LinalgVectorNorm", "Norm")
@@ -32,6 +34,28 @@ _LINEAR = (
     *(*_SUMS, *_PICKS, "Add", "Sub", "Rsub", "Neg", "Mul", "Div", "ToCopy", "Clone", "Alias", "CopySlices"),
     *("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Expand", "Slice", "Stack", "Cat"),
 )
+
+
+def samples_among(timeline: Timeline, rows: int) -> int:
+    """Fewer than the rows, if these are put in groups and each group is reduced, as a ray's points are."""
+    course = timeline.course
+    groups: dict[int, tuple[int, ...]] = {}
+    for node in course.nodes.values():
+        if node.number not in course.backward_of or not (sources := course.inputs_of(node)):
+            continue
+        start, call = tuple(node.shape[:2]), course.call_of(node.number)
+        # Inside the model, the batch that it was given is still the user's.
+        if call is not None:
+            continue
+        is_regrouped = node.operation in _VIEWS and tuple(sources[0].shape[:1]) == (rows,)
+        if is_regrouped and len(start) == 2 and min(start) > 1 and math.prod(start) == rows:
+            groups[node.number] = start
+        for source in (it for it in sources if it.number in groups):
+            if start == groups[source.number]:
+                groups[node.number] = start
+            elif node.operation in _SUMS and [it % len(source.shape) for it in node.dimensions] == [1]:
+                return groups[source.number][0]
+    return rows
 
 
 def are_connected(timeline: Timeline, rows: int) -> bool:

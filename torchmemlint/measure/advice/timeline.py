@@ -42,6 +42,8 @@ class Block:
     weight: int | None = None
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
+    # The shape and type that a simulated GPU gave it. Only for show, so advice is the same on any device.
+    made_as: tuple[tuple[int, ...], str] | None = None
     # Whether the tensor was seen, and not only matched to a node by its size and its turn.
     is_seen: bool = False
     is_cast_weight: bool = False

@@ -46,6 +46,7 @@ def _budget_met(results: Results, forecast: Forecast | None) -> str | None:
 def opening(results: Results, forecast: Forecast | None) -> Opening:
     limit, about_leaks = results.advice.limit_bytes, watch_words.verdict(results)
     is_over = limit is not None and results.peak.bytes > limit
+    met = _budget_met(results, forecast)
     details = [*forecast_words.details(forecast)] if forecast else []
     if failure := results.out_of_memory:
         verdict, tone = watch_words.out_of_memory(failure), "bad"
@@ -60,11 +61,13 @@ def opening(results: Results, forecast: Forecast | None) -> Opening:
         verdict, tone = about_leaks, "bad"
     elif forecast:
         verdict, tone = forecast_words.headline(forecast), _TONES[forecast.verdict]
+    elif met:
+        verdict, tone = met, "good"
     else:
         verdict, tone = about_leaks, "good" if results.judged else "unsure"
     if forecast and verdict != forecast_words.headline(forecast):
         details.insert(0, forecast_words.headline(forecast))
-    if met := _budget_met(results, forecast):
+    if met and verdict != met:
         details.insert(0, met)
     details.append(f"{about_leaks} " * (verdict != about_leaks) + watch_words.run(results))
     is_too_high = bool(failure or is_over or (forecast and not forecast.has_room))

@@ -23,6 +23,8 @@ CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _C: Any = torch._C
 _SET = torch.ops.aten.set_.source_Storage_storage_offset
 _OUR_KEY = torch._C.DispatchKey.PrivateUse1
+# Smaller tensors are many, and seldom among a peak's largest.
+_LEAST_DESCRIBED = 2**20
 
 
 class Content:
@@ -105,7 +107,10 @@ class Device:
 
     def tensor(self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
         tensor: Tensor = _C._acc.create_empty_tensor((0,), dtype)
-        place(tensor, self.storage(_extent(size, stride) * dtype.itemsize), 0, size, stride)
+        storage = self.storage(_extent(size, stride) * dtype.itemsize)
+        place(tensor, storage, 0, size, stride)
+        if storage.nbytes() >= _LEAST_DESCRIBED and Simulator.listener and (tell := Simulator.listener()):
+            tell(storage.data_ptr(), tuple(size), dtype)
         return tensor
 
     def resize(self, tensor: Tensor, size: Sequence[int], stride: Sequence[int]) -> Tensor:

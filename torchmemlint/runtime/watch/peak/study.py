@@ -25,11 +25,12 @@ from ...census.literals import Source
 from ...census.references import tensor_field
 from ...census.storages import address_of, bytes_in_view, graph_of, storages_of
 from ...saved import Unreadable, saved_names, saved_values
+from ...usage import Simulator
 from ..tracing import Listener, next_node_number
 from .batches import tensors_of
 from .layers import Layers
 from .ledger import Account, Block, Ledger
-from .timeline import SCALES, Call, Life, Loading, Node, Optimizer, Sighting, Stage
+from .timeline import SCALES, Call, Life, Loading, Made, Node, Optimizer, Sighting, Stage
 
 # By the module of a function that is running when the model is called.
 _FRAMEWORKS = {
@@ -67,6 +68,8 @@ class Study(Listener):
         self._lines: list[tuple[int, int | None]] = []
         self._places: dict[Place, int] = {}
         self._has_autocast = self._has_accelerate = False
+        self._made: list[Made] = []
+        Simulator.listener = weakref.WeakMethod(self._see_made)
 
     @property
     def is_full(self) -> bool:
@@ -74,7 +77,8 @@ class Study(Listener):
 
     @property
     def rows(self) -> int:
-        return sum(map(len, (self._calls, self._nodes, self._lines, self._stages, *self._sightings.values())))
+        tables = self._calls, self._nodes, self._lines, self._stages, self._made, *self._sightings.values()
+        return sum(map(len, tables))
 
     def now(self) -> int:
         return time.time_ns() - self._began
@@ -202,6 +206,10 @@ class Study(Listener):
                     Sighting(self.now(), address, relation, subject, shape, dtype, maker)
                 )
 
+    def _see_made(self, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        if len(self._made) < _MOST_ROWS:
+            self._made.append(Made(self.now(), address, shape, _name_of(dtype)))
+
     def _walk(self, newest: Iterable[Any]) -> None:
         """Takes in the nodes that are new. Those of earlier steps lead to nothing that is replayed."""
         pending = [node for node in newest if node is not None and not is_leaf(node)]
@@ -254,6 +262,7 @@ class Study(Listener):
                 "lives": rows,
                 "loading": self._loading(ledger.accounts[device], rows),
                 "sightings": self._sightings[device],
+                "made": self._made if device != "cpu" else [],
                 "layers": self._layers.rows,
                 "calls": [call._replace(ended=call.ended or ended) for call in self._calls],
                 "nodes": list(self._nodes.values()),

@@ -97,6 +97,15 @@ class Sighting(NamedTuple):
     node: int | None
 
 
+class Made(NamedTuple):
+    """A tensor as the simulated GPU made it. A real device tells only the size."""
+
+    time: int
+    address: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
 class Stage(NamedTuple):
     # "forward", "backward", "optimizer", or "between" those.
     name: str
