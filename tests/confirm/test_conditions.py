@@ -9,6 +9,7 @@ from torchmemlint.measure.confirm.judge import unless_a_use_is_due, unless_early
 from torchmemlint.measure.confirm.places import Places
 from torchmemlint.measure.confirm.records import Record
 from torchmemlint.measure.confirm.results import Judgement
+from torchmemlint.runtime.census.sizes import Size
 from torchmemlint.runtime.confirm.plan import Cost, Variant
 
 PROGRAM = """
@@ -74,8 +75,34 @@ def test_the_conditions_that_feed_a_line(code, conditions):
 )
 def test_a_graph_whose_backward_pass_has_yet_to_come_is_not_confirmed(branch, outcomes, verdict):
     record = Record([(40, 1, Cost())], outcomes={(0, outcome): 1 for outcome in outcomes})
-    site = site_after(f"if step % 64 == 63:\n    {branch}")
-    assert unless_a_use_is_due(Judgement("grows", "", nodes_per_step=9), site, record).verdict == verdict
+    if True in outcomes:
+        record.outcomes[1, False] = 1
+    variant = variant_after(f"if step % 64 == 63:\n    {branch}")
+    assert unless_a_use_is_due(Judgement("grows", "", nodes_per_step=9), variant, record).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("code", "uses"),
+    [
+        ("hooks[step](lambda: total.backward())", ["total.backward()"]),
+        ("def mean():\n    return total / 9\ndef learn():\n    mean().backward()", ["mean().backward()"]),
+        ("def fit(it):\n    it.backward()\nfit(aux)\nfit(it=total)", ["it.backward()", "fit(it=total)"]),
+        ("terms.append(total)\nfor term in terms:\n    term.backward()", ["term.backward()"]),
+        ("(aux - total.detach()).backward()", []),
+        ("log(total, aux)\naux.total().backward()", []),
+    ],
+)
+def test_the_backward_passes_that_a_holder_flows_into(code, uses):
+    assert [it.text for it in site_after(code).conditions if it.is_a_use] == uses
+
+
+@pytest.mark.parametrize(("saved", "verdict"), [(100, "inconclusive"), (0, "grows")])
+def test_a_backward_pass_in_another_file_may_use_whole_graphs(tmp_path, saved, verdict):
+    text = "kept = []\ndef keep(value):\n    kept.append(value)\n"
+    write(tmp_path, {"store.py": text, "main.py": "import store\nsum(store.kept).backward()\n"})
+    variant = Variant(text, Places(text).site_on(0, str(tmp_path / "store.py"), 3))
+    record = Record([(1, 1, Cost()), (40, 1, Cost(graph=Size(host=saved)))])
+    assert unless_a_use_is_due(Judgement("grows", "", nodes_per_step=9), variant, record).verdict == verdict
 
 
 HELPERS = """

@@ -9,9 +9,11 @@ import ast
 import builtins
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
+from itertools import islice
 from typing import Any
 
+from torchmemlint.measure.confirm.holders import holders_of
 from torchmemlint.runtime.confirm.instrument import FUNCTIONS, LOOPS, extent
 from torchmemlint.runtime.confirm.plan import Condition
 
@@ -25,6 +27,7 @@ _NUMBERS, _NUMBER_METHODS = ("float", "int", "len"), ("item", "tolist", "size", 
 _KINDS = ("isinstance", "hasattr", "callable", "is_tensor", "is_available", "dim")
 # These may act on any tensor, under any name.
 _SWITCHES = ("requires_grad", "requires_grad_", "set_grad_enabled")
+_PASSES = ("backward", "manual_backward", "grad")
 
 
 class Conditions:
@@ -33,12 +36,14 @@ class Conditions:
         self._tree = tree
         self._parents = parents = {it: node for node in ast.walk(tree) for it in ast.iter_child_nodes(node)}
         self._reads = cache(self._find_reads)
+        self._graph_sources = cache(self._find_graph_sources)
         self._bindings = {(self._scope(node), _name(node)) for node in parents if _is_bound(node)}
         for node in parents:
             if isinstance(node, (ast.Global, ast.Nonlocal)):
                 self._bindings -= {(self._scope(node), name) for name in node.names}
         self._parameters = {(self._scope(it), it.arg) for it in parents if isinstance(it, ast.arg)}
         self._aliases = {it.asname: it.name for it in parents if isinstance(it, ast.alias) and it.asname}
+        self._imported = {it.asname or it.name for it in parents if isinstance(it, ast.alias)}
         self._calls: dict[str, list[ast.Call]] = defaultdict(list)
         self._writers: dict[_Key, list[ast.AST]] = defaultdict(list)
         self._stores: dict[_Key, list[ast.AST]] = defaultdict(list)
@@ -69,7 +74,90 @@ class Conditions:
                 for it in self._schedules(statement, seen)
                 if it is not step and step not in self._ancestors(it)
             ),
+            *(Condition(extent(it), ast.unparse(it), is_a_use=True) for _, it in self.uses_of(statement)),
         )
+
+    def uses_of(self, statement: ast.stmt) -> list[tuple[ast.AST, ast.Call]]:
+        """The backward passes that its holder's graphs flow into, and the calls that hand them to one.
+
+        Each comes with its file's module.
+        """
+        carriers = self._carriers(statement)
+        passes = (call for name in _PASSES for call in self._calls[name])
+        uses = [call for call in passes if self._carries(call, carriers)]
+        for use in uses:
+            if isinstance(function := self._scope(use), FUNCTIONS):
+                calls = (it for it in self._calls[function.name] if it not in uses)
+                uses += [it for it in calls if any(self._carries(arg, carriers) for arg in _arguments(it))]
+        return [(self._file_of(it), it) for it in sorted(uses, key=extent)]
+
+    def _carriers(self, statement: ast.stmt) -> set[_Key]:
+        """Its holders, and whatever is given their graphs. A function stands for its result."""
+        holders = holders_of(statement)
+        named = (it for it in ast.walk(statement) if isinstance(it, ast.expr) and ast.unparse(it) in holders)
+        found = {key for node in named for key in islice(self._keys(node), 1)}
+        while (
+            more := {key for value, keys in self._flows if self._carries(value, found) for key in keys}
+            - found
+        ):
+            found |= more
+        return found
+
+    def _carries(self, value: ast.AST, carriers: set[_Key]) -> bool:
+        return not carriers.isdisjoint(self._graph_sources(value))
+
+    def _find_graph_sources(self, value: ast.AST) -> set[_Key]:
+        if _gives_a_number(value):
+            return set()
+        match value:
+            case ast.Call(ast.Attribute(attr="detach")):
+                return set()
+            case ast.Call(function):
+                # The method in `x.sum()` is no attribute `sum`.
+                found: set[_Key] = {(None, _result_of(_name(function)))}
+                parts = [getattr(function, "value", function), *_arguments(value)]
+            case ast.Attribute(ast.Name(owner), name) if owner in self._imported:
+                return {(self._tree, name), (None, name)}
+            case _:
+                found, parts = set(islice(self._keys(value), 1)), list(ast.iter_child_nodes(value))
+        return found.union(*map(self._graph_sources, parts))
+
+    @cached_property
+    def _flows(self) -> list[tuple[ast.AST, set[_Key]]]:
+        """Each value that is passed on, with where it goes."""
+        return [flow for node in self._parents for flow in self._flows_in(node)]
+
+    def _flows_in(self, node: ast.AST) -> Iterator[tuple[ast.AST, set[_Key]]]:
+        def stored(*targets: ast.AST) -> set[_Key]:
+            parts = (it for target in targets for it in ast.walk(target))
+            stores = (it for it in parts if isinstance(getattr(it, "ctx", None), ast.Store))
+            return {key for it in stores for key in islice(self._keys(it), 1)}
+
+        match node:
+            case ast.Assign(targets, value):
+                yield value, stored(*targets)
+            case ast.AugAssign(target, _, value) | ast.NamedExpr(target, value) | ast.For(target, value):
+                yield value, stored(target)
+            case ast.AnnAssign(target, _, ast.expr() as value):
+                yield value, stored(target)
+            case ast.Return(ast.expr() as value) | ast.Yield(ast.expr() as value):
+                name = _name(self._scope(node))
+                yield value, {(None, _result_of(name)), (None, name)}
+            case ast.Expr(ast.Call(ast.Attribute(receiver)) as call):
+                yield from ((it, set(islice(self._keys(receiver), 1))) for it in _arguments(call))
+            case ast.FunctionDef(name, parameters):
+                yield from self._arguments_for(node, name, parameters)
+
+    def _arguments_for(
+        self, function: ast.AST, name: str, parameters: ast.arguments
+    ) -> Iterator[tuple[ast.AST, set[_Key]]]:
+        names = [
+            it.arg for it in (*parameters.posonlyargs, *parameters.args) if it.arg not in ("self", "cls")
+        ]
+        for call in self._calls[name]:
+            given = (*zip(names, call.args, strict=False), *((it.arg, it.value) for it in call.keywords))
+            for parameter, value in given:
+                yield value, {(function, parameter or "")}
 
     def anywhere(self, statement: ast.stmt) -> Iterator[tuple[ast.AST, ast.AST]]:
         """Each with its file's module. Those that the statement's values lead to come first."""
@@ -133,7 +221,7 @@ class Conditions:
     def _guards_of_uses(self, statement: ast.stmt) -> set[ast.AST]:
         """Of the backward passes that are given what the statement stores."""
         stored = {key for key, writers in self._writers.items() if statement in writers}
-        passes = (self._statement_of(call) for name in ("backward", "grad") for call in self._calls[name])
+        passes = (self._statement_of(call) for name in _PASSES for call in self._calls[name])
         guards: set[ast.AST] = set()
         for use in passes:
             # The loss may be worked out from the holder in the lines before.
@@ -243,8 +331,7 @@ class Conditions:
         is_defined = _name(node.func) in self._functions
         if is_defined or hasattr(builtins, _name(node.func)) or ast.unparse(node.func).startswith("torch."):
             return False
-        arguments = (*node.args, *(keyword.value for keyword in node.keywords))
-        keys = (next(self._keys(it), (None, "")) for it in arguments)
+        keys = (next(self._keys(it), (None, "")) for it in _arguments(node))
         return any(self._counts_steps(store) for key in keys for store in self._stores[key])
 
     def _counts_steps(self, store: ast.AST) -> bool:
@@ -323,6 +410,14 @@ def stores_numbers(statement: ast.stmt) -> bool:
 def _name(node: Any) -> str:
     names = (getattr(node, field, None) for field in ("id", "attr", "arg", "name"))
     return next(filter(None, names), "")
+
+
+def _arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
+
+
+def _result_of(function: str) -> str:
+    return f"{function}()"
 
 
 def _is_bound(node: ast.AST) -> bool:

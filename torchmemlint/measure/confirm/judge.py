@@ -6,7 +6,7 @@ import statistics
 from dataclasses import replace
 
 from torchmemlint.measure.confirm.claims import GRAPH
-from torchmemlint.measure.confirm.neighbours import unfollowed
+from torchmemlint.measure.confirm.neighbours import unfollowed, use_elsewhere
 from torchmemlint.measure.confirm.records import Evidence, Record, median_slope
 from torchmemlint.measure.confirm.results import Judgement, Rate
 from torchmemlint.measure.confirm.slopes import judge_slope, leak_in, payload, why_flat
@@ -82,16 +82,28 @@ def _awaited(site: Site, record: Record, last_step: int) -> str | None:
     return None
 
 
-def unless_a_use_is_due(growth: Judgement, site: Site, record: Record) -> Judgement:
+def unless_a_use_is_due(growth: Judgement, variant: Variant, record: Record) -> Judgement:
     """Graphs that pile up in a run that was cut short may be waiting for their backward pass."""
     has_been_used = record.used_at is not None and not record.idle_callers
     if growth.verdict != "grows" or not growth.nodes_per_step or has_been_used:
         return growth
-    for number, condition in enumerate(site.conditions):
-        if condition.guards_a_use and sum((number, it) in record.outcomes for it in (True, False)) == 1:
-            doubt = f"a backward pass may use it when `{condition.text}` turns; raise --steps"
-            return Judgement("inconclusive", f"{growth.reason}, but {doubt}", curve=growth.curve)
+    if doubt := _awaited_use(variant, record):
+        return Judgement("inconclusive", f"{growth.reason}, but {doubt}", curve=growth.curve)
     return growth
+
+
+def _awaited_use(variant: Variant, record: Record) -> str | None:
+    for number, condition in enumerate(variant.site.conditions):
+        outcomes = sum((number, it) in record.outcomes for it in (True, False))
+        if condition.guards_a_use and outcomes == 1:
+            return f"a backward pass may use it when `{condition.text}` turns; raise --steps"
+        if condition.is_a_use and not outcomes:
+            return f"`{condition.text}` may use it, and has yet to run; raise --steps"
+    # Other files have no probes. But a graph that has lost its saved tensors has had its backward pass.
+    awaits_a_pass = record.last.graph.data > record.readings[0][2].graph.data
+    if record.used_at is None and awaits_a_pass and (use := use_elsewhere(variant)):
+        return f"{use} may use it later; {_TO_THE_END}"
+    return None
 
 
 def _measured(evidence: Evidence) -> Judgement:

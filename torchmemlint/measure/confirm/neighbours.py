@@ -20,9 +20,7 @@ _MOST_FILES = 100
 
 def unfollowed(variant: Variant, callers: set[tuple[str, int]]) -> str | None:
     """In words, what bears on the line and was not watched. A snippet tries each caller, and gives none."""
-    site, own = variant.site, _parsed(variant.text)
-    statements = (it for it in ast.walk(own) if isinstance(it, ast.stmt))
-    statement = next(it for it in statements if position(it) == site.statement)
+    site, own, statement = variant.site, _parsed(variant.text), _statement(variant)
     if not site.step or stores_numbers(statement):
         return None
     if not (paths := _around(site.path, own)):
@@ -36,6 +34,21 @@ def unfollowed(variant: Variant, callers: set[tuple[str, int]]) -> str | None:
         if callers.isdisjoint((os.path.realpath(paths[tree]), line) for line in range(first, last + 1)):
             return f"the call at {relative_path(paths[tree])}:{first} has yet to reach it"
     return None
+
+
+def use_elsewhere(variant: Variant) -> str | None:
+    """In words, a backward pass in another file that the line's graphs may be kept for."""
+    own = _parsed(variant.text)
+    if len(paths := _around(variant.site.path, own)) > 1:
+        for tree, call in _conditions(*paths).uses_of(_statement(variant)):
+            if tree is not own:
+                return f"`{ast.unparse(call)}` at {relative_path(paths[tree])}:{call.lineno}"
+    return None
+
+
+def _statement(variant: Variant) -> ast.stmt:
+    statements = (it for it in ast.walk(_parsed(variant.text)) if isinstance(it, ast.stmt))
+    return next(it for it in statements if position(it) == variant.site.statement)
 
 
 def _around(path: str, own: ast.Module) -> dict[ast.AST, str]:

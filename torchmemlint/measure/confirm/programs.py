@@ -184,7 +184,7 @@ def _result(
     if judgement.verdict == "none" and (ending.why != "exit" or ending.status):
         judgement = unless_early(judgement, target.variant, record)
     elif ending.why != "exit":
-        judgement = unless_a_use_is_due(judgement, site, record)
+        judgement = unless_a_use_is_due(judgement, target.variant, record)
     if ending.why == "steps" and not record.ran and not record.steps:
         reason = "the line had not run when the program was stopped; raise --steps, or confirm it alone"
         judgement = replace(judgement, reason=reason)

@@ -205,7 +205,10 @@ def _result(target: Target, batch: _Batch, options: Options) -> Result:
         before = Judgement("inconclusive", f"with stand-ins, {before.reason}; use --run")
     elif before.verdict == "none" and done.get("is_cut_short"):
         before = unless_early(before, target.variant, written)
-    elif done.get("is_cut_short") and not (due := unless_a_use_is_due(before, site, written)).confirms:
+    elif (
+        done.get("is_cut_short")
+        and not (due := unless_a_use_is_due(before, target.variant, written)).confirms
+    ):
         before, after = due, None
     elif after and after.confirms:
         before = _less_what_remains(before, after, attributed=target.claim.is_of_a_holder)

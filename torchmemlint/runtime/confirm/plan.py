@@ -56,6 +56,9 @@ class Condition(NamedTuple):
     guards_a_use: bool = False
     # Whether it is the target of a loop round the steps. It is false once begun, and true at the last item.
     is_a_schedule: bool = False
+    # Whether it is a call that may run a backward pass through what the statement keeps. Any outcome shows
+    # that it has run.
+    is_a_use: bool = False
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class Calls:
         if isinstance(function, StandIn):
             module = wrapped_module(function._trait) if function._trait else None
             if module is None:
+                self._hand_over(label, [*args, *kwargs.values()])
                 return call_unknown(label, function, args, kwargs)
             function = module
         self._world.enter(function.forward if isinstance(function, nn.Module) else function)
@@ -67,6 +68,13 @@ class Calls:
         finally:
             self._depth -= 1
         return self._second_try(label, function, args, kwargs)
+
+    def _hand_over(self, label: str, arguments: list[Any]) -> None:
+        """Missing code that is given a module before the steps may freeze a part of it."""
+        modules = [it for it in arguments if isinstance(it, nn.Module)]
+        if modules and not self._world.probe.steps:
+            weights = self._world.handed_over.setdefault(label, set())
+            weights.update(id(weight) for module in modules for weight in module.parameters())
 
     def weigh(self, error: BaseException) -> None:
         """Ends the attempt if the error is evidence."""

@@ -15,6 +15,7 @@ import torch
 
 from ...session import Session
 from ..plan import Plan, Snippet
+from . import freezing
 from .attempts import Attempt, Attempts, Way
 from .entries import Entries, Entry
 from .notes import listing
@@ -54,7 +55,7 @@ class Experiment:
             assumptions=notes.sentences(),
             enlarged=self._enlarged(best),
             blind=notes.blind,
-            failure=notes.failure,
+            failure=notes.failure or freezing.doubt(best.world),
             challenges=self._runs(self._challenges(best), best) if best.enough else [],
             other_callers=self._other_callers(attempts, best) if best.enough else [],
             # A function that has returned may be called again, as for the next epoch.

@@ -28,6 +28,8 @@ _REAL = frozenset(
         *("torch", "numpy", "abc", "array", "bisect", "collections", "contextlib", "copy", "dataclasses"),
         *("datetime", "enum", "fractions", "functools", "gc", "heapq", "io", "itertools", "math", "numbers"),
         *("operator", "random", "re", "statistics", "string", "time", "types", "typing", "weakref"),
+        *("ast", "base64", "cmath", "contextvars", "decimal", "difflib", "fnmatch", "graphlib", "hashlib"),
+        *("json", "keyword", "shlex", "struct", "textwrap", "unicodedata", "zlib"),
     }
 )
 _NOT_IMPORTED = (

@@ -9,6 +9,7 @@ from typing import Any
 from ..instrument import PROBES, placed, position
 from .branches import preference, trains
 from .cutting import bound
+from .freezing import FLAG, SWITCHES, may_choose_weights
 from .leads import Leads, last_name, mentioned, root_name
 from .world import SHORT_LOOP
 
@@ -93,19 +94,50 @@ class Rewriter(ast.NodeTransformer):
 
     def __init__(self, leads: Leads | None) -> None:
         self._leads = leads
+        # The expressions whose truth is decided as a whole, and those that turn gradients on or off.
+        self._tested: set[ast.AST] = set()
+        self._switches: set[ast.AST] = set()
         self._holders = (
             {root_name(ast.parse(text, mode="eval").body) for text in leads.site.holders} if leads else set()
         )
 
     def visit(self, node: ast.AST) -> Any:
         handler = self._handler(node) if isinstance(node, _SIMPLE) else None
+        leads = (
+            self._leads is not None and self._leads.holds_site(node) if isinstance(node, ast.stmt) else True
+        )
+        choice = _label(node).rstrip(":") if not leads and may_choose_weights(node) else None
+        truth = self._truth(node)
         result = super().visit(node)
+        if truth:
+            result = _runtime(*truth, result)
         if handler:
             result = ast.Try([result], [handler], [], [])
+        if choice:
+            result = [result, ast.Expr(_runtime("chose_weights", choice))]
         if result is not node:
             for part in result if isinstance(result, list) else [result]:
                 placed(part, node)
         return result
+
+    def _truth(self, node: ast.AST) -> tuple[Any, ...] | None:
+        """As `_decision`, for a switch's setting, or for a truth value that is kept for later."""
+        match node:
+            case ast.Assign([ast.Attribute(attr=name)], value) if name == FLAG:
+                self._switches.add(value)
+            case ast.keyword(name, value) if name == FLAG:
+                self._switches.add(value)
+            case ast.Call(function, arguments, keywords) if last_name(function) in SWITCHES:
+                self._switches.update([*arguments, *(it.value for it in keywords if it.arg)][:1])
+        if node in self._tested or isinstance(node, ast.Constant | ast.Starred):
+            return None
+        if node in self._switches:
+            return self._decision(node, None, False)
+        match node:
+            case ast.UnaryOp(ast.Not()) | ast.Compare() | ast.Call(ast.Name("any" | "all" | "bool")):
+                self._tested.update(ast.walk(node))
+                return "truth", _label(node), _runtime("mark_within")
+        return None
 
     def _handler(self, node: ast.stmt) -> ast.ExceptHandler:
         names = sorted(bound(node)) if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) else []
@@ -218,8 +250,9 @@ class Rewriter(ast.NodeTransformer):
 
     visit_IfExp = visit_If
 
-    def _decision(self, test: ast.expr, prefer: Any, leads: bool) -> tuple[Any, ...]:
+    def _decision(self, test: ast.AST, prefer: Any, leads: bool) -> tuple[Any, ...]:
         """The method of the runtime and its first arguments, for a test that is still as it was written."""
+        self._tested.update(ast.walk(test))
         holders = self._leads.site.holders if self._leads and leads else ()
         is_a_cap = any(f"len({holder})" in ast.unparse(test) for holder in holders)
         return "decide", _label(test), prefer, leads, is_a_cap, _runtime("mark")

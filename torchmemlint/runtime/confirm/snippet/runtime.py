@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import sys
 import time
@@ -55,13 +56,20 @@ class Runtime:
                     return result
         if name == "get" and isinstance(owner, dict) and args and isinstance(args[0], StandIn):
             return self.item(label, owner, args[0])
-        function = self.attribute(label, owner, name)
+        function = self._look_up(label, owner, name)
         is_unknown = isinstance(function, StandIn) or isinstance(owner, StandIn)
         if is_unknown and name in ("backward", "manual_backward") and _is_loss(args):
             return self.calls.call(label, backward, args[:1], {})
         return self.calls.call(label, function, args, kwargs)
 
     def attribute(self, label: str, owner: Any, name: str) -> Any:
+        value = self._look_up(label, owner, name)
+        # `options.mode` and `options.split` are settings, though tensors have such methods.
+        if isinstance(owner, StandIn) and owner._trait and inspect.isroutine(value) and hasattr(Tensor, name):
+            return owner.member("." + name)
+        return value
+
+    def _look_up(self, label: str, owner: Any, name: str) -> Any:
         try:
             return getattr(owner, name)
         except Exception as error:
@@ -188,6 +196,20 @@ class Runtime:
     def mark(self) -> int:
         self.world.evaluated.clear()
         return self.world.guesses
+
+    def mark_within(self) -> int:
+        return self.world.guesses
+
+    def truth(self, label: str, mark: int, value: Any) -> Any:
+        """A plain bool keeps no sign of the stand-in that decided it, so it is tried both ways here."""
+        if type(value) is not bool or self.world.guesses == mark:
+            return value
+        self.world.evaluated.clear()
+        return self.decide(label, None, False, False, mark, value)
+
+    def chose_weights(self, label: str) -> None:
+        if self.world.notes.named("missing") or self.world.guesses:
+            self.world.choice = label
 
     def decide(
         self, label: str, prefer: bool | None, leads: bool, is_a_cap: bool, mark: int, test: Any

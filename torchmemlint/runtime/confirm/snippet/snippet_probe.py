@@ -39,7 +39,8 @@ class SnippetProbe(Probe):
     def leave(self, holders: Iterable[Any], error: BaseException | None) -> None:
         self.world.in_site = False
         super().leave(holders, error)
-        if self.readings <= FEWEST_READINGS and self.world.assumed and isinstance(self.gauge, Holder):
+        is_in_doubt = self.world.assumed or self.world.may_be_frozen
+        if self.readings <= FEWEST_READINGS and is_in_doubt and isinstance(self.gauge, Holder):
             self._ask(lambda: self._find_sources(values_of(holders)))
         if self.single and self.readings:
             raise Stop

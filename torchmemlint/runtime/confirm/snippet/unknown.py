@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...census.graphs import is_leaf, nodes_behind
+from ..plan import FEWEST_READINGS
 from .standin import StandIn, Trait, computed, direct_tensors, has_graph, name_of, stand_in
 
 _CONVENTIONAL = ("model", "net")
@@ -116,6 +118,9 @@ def backward(loss: object, *args: Any, **kwargs: Any) -> None:
         world.trained |= world.behind_loss
         world.graphless_step = world.probe.steps
         return
+    if world.may_be_frozen and world.probe.readings <= FEWEST_READINGS:
+        leaves = filter(is_leaf, nodes_behind([loss.grad_fn] if loss.grad_fn else []))
+        world.trained_weights.update(id(leaf.variable) for leaf in leaves)
     if isinstance(loss, StandIn) and not args and kwargs.get("gradient") is None:
         loss = loss.mean()
     loss.backward(*args, **kwargs)  # type: ignore[no-untyped-call]

@@ -68,6 +68,11 @@ class World:
     behind_loss: set[str] = field(default_factory=set)
     open_ended: set[str] = field(default_factory=set)
     has_backward: bool = False
+    # The ids of the leaves behind the first losses, and of the weights that each missing call was given.
+    trained_weights: set[int] = field(default_factory=set)
+    handed_over: dict[str, set[int]] = field(default_factory=dict)
+    # A statement that picked the weights to freeze when there were stand-ins already.
+    choice: str | None = None
     # The conditions that a stand-in had a part in, other than those on the way to the line.
     undecided: dict[str, None] = field(default_factory=dict)
     # The numbers of the site's conditions that the latest test went through.
@@ -92,6 +97,10 @@ class World:
     @property
     def is_graphless(self) -> bool:
         return self.graphless_step >= max(self.probe.steps - 1, 2)
+
+    @property
+    def may_be_frozen(self) -> bool:
+        return bool(self.choice or self.handed_over)
 
     def enter(self, function: object) -> None:
         if self.probe.readings <= self.readings_wanted - FEWEST_READINGS:
