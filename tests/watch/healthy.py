@@ -248,3 +248,12 @@ def layers_unfrozen_in_stages():
         model[-1 - step // 2].requires_grad_(True)
         model(torch.randn(8, 128)).mean().backward()
         optimizer.step()
+
+
+def table_that_is_rebuilt_larger_until_the_last_third():
+    task, table = Task(), torch.zeros(0)
+    for step in range(1, 150):
+        task.learn()
+        if step <= 100:
+            table = torch.zeros(step, 1000)
+    return table

@@ -632,3 +632,11 @@ def helper_in_a_second_thread():
     thread = threading.Thread(target=train)
     thread.start()
     thread.join()
+
+
+def chain_that_gains_a_link_now_and_then():
+    task, average = Task(), 0
+    for step in range(120):
+        _, loss = task.learn()
+        if step % 12 == 0:
+            average = average + loss  # keeps: average graphs TML101

@@ -80,6 +80,7 @@ def replay(
         "is_main": True,
         "least": 1000,
         "largest": [],
+        "slow": [],
     }
     recorded |= {"step_kind": "optimizer", "passes": 0, "at_end_of_pass": False, "has_backward": True}
     recorded |= {"balances": balances, "series": [it.to_json() for it in series], "rooms": {"cpu": 8000 * MB}}

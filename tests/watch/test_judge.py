@@ -83,6 +83,8 @@ HOLDERS = {
     "joined and cleared each epoch": (lambda step: tensor(steady(step % 70)), {}, "nothing"),
     "a joined tensor": (lambda step: tensor(steady(step)), {}, "leak tensors"),
     "batches sorted by length": (lambda step: tensor(steady(step)), {"work": steady}, "nothing"),
+    "a mask for ever longer batches": (lambda step: tensor(1000 * step**2), {"work": steady}, "not judged"),
+    "a slow chain": (lambda step: graphs(step // 20), {}, "leak graphs"),
     "a cache of keys": (
         lambda step: tensor(steady(step)),
         {"loop": INFERENCE, "facts": {"consumer": "model"}},
@@ -186,7 +188,22 @@ def test_what_one_pass_collects_is_told_however_small_and_fails_no_run():
     assert exit_status(replay(blocks, loop=ONE_PASS, heap=lambda step: 150_000 * step), 1000, None) == 1
 
 
+@pytest.mark.parametrize(
+    ("holder", "verdict"),
+    [
+        (lambda step: tensor(500 * step), "No leak above 1 kB a step, but `kept` gained 500 B a step."),
+        (HOLDERS["metrics"][0], "No leak: `kept` gained 3 kB a step, which is a history of numbers."),
+        (HOLDERS["a limit that fits"][0], "No leak: nothing grew without a bound."),
+        (lambda step: tensor(500 * min(step, 30)), "No leak: nothing kept growing."),
+    ],
+)
+def test_growth_that_is_no_leak_is_not_denied(holder, verdict):
+    results = replay(holder)
+    assert watch_words.verdict(results).startswith(verdict) and exit_status(results, None, None) == 0
+
+
 def test_exit_statuses():
+    assert [exit_status(replay(HOLDERS["a slow chain"][0]), limit, None) for limit in (None, 100)] == [0, 1]
     short, failed = replay(steps=STEPS[:3]), replay(events=[{"kind": "fault", "message": ""}])
     assert [exit_status(replay(heap=steady), limit, None) for limit in (None, 3 * MB)] == [1, 0]
     assert [exit_status(short, limit, None) for limit in (None, 1000)] == [0, 2]

@@ -1,6 +1,7 @@
 import copy
 import ctypes
 import gc
+import json
 import runpy
 import sys
 import time
@@ -47,6 +48,20 @@ def test_no_false_alarm(program):
         assert {
             it.kept_at and it.kept_at.line: f"{it.holder} {it.reason}" for it in report.bounded
         } == expected
+
+
+def test_growth_below_the_limit_is_told():
+    def program():
+        task, means, losses = Task(), [], []
+        for _ in range(60):
+            out, loss = task.learn()
+            means.append(out.detach().mean())
+            losses.append(loss.item())
+
+    report = watched(program)
+    assert not report.leaks and "No leak above 1 kB a step, but `means`" in str(report)
+    slight = json.loads(report.to_json())["slight"]
+    assert [(it["holder"], it["reason"]) for it in slight] == [("means", "slow"), ("losses", "numbers")]
 
 
 def test_rates_and_final_sizes():

@@ -10,7 +10,7 @@ from typing import Any
 from torchmemlint.measure.advice.changes import Run
 from torchmemlint.measure.events import Event
 from torchmemlint.measure.watch.fits import largest_batch, unknown
-from torchmemlint.measure.watch.growths import bounded_in, doubts_in, leaks_in, unexplained_in
+from torchmemlint.measure.watch.growths import bounded_in, doubts_in, leaks_in, slight_in, unexplained_in
 from torchmemlint.measure.watch.peaks import NO_PEAK, counted, peaks_in
 from torchmemlint.measure.watch.places import held, place
 from torchmemlint.measure.watch.process import Process
@@ -99,6 +99,7 @@ class Collector:
         doubts.update(dict.fromkeys(doubt for process in processes for doubt in process.rising_floor()))
         leaks, unexplained = tuple(self.leaks()), tuple(it for loop in loops for it in unexplained_in(loop))
         unexplained = tuple(it for it in unexplained if not any(_follows_from(it, leak) for leak in leaks))
+        slight = {it.holder: it for loop in loops for it in slight_in(loop)}
         advice = Advice(limit)
         if peaks:
             peak, advice = _explained(peaks, limit, aim, failure)
@@ -115,6 +116,7 @@ class Collector:
             leaks=leaks,
             bounded=tuple(entry for process in processes for entry in bounded_in(process.loops)),
             unexplained=unexplained,
+            slight=tuple(sorted(slight.values(), key=lambda it: -it.bytes_per_step)),
             doubts=tuple(doubts),
             peak=peak,
             other_peaks=tuple(other_peaks),

@@ -10,7 +10,7 @@ from torchmemlint.measure.units import size
 from torchmemlint.measure.watch.loops import Judgement
 from torchmemlint.measure.watch.places import place
 from torchmemlint.measure.watch.remedies import UNEXPLAINED, remedy
-from torchmemlint.measure.watch.results import ONE_PASS, Bounded, Leak, Unexplained
+from torchmemlint.measure.watch.results import ONE_PASS, Bounded, Leak, Slight, Unexplained
 from torchmemlint.measure.watch.verdicts import Growth
 from torchmemlint.runtime.census.sizes import ANY, GARBAGE, OUTSIDE, Path, Size, scope, written
 
@@ -92,6 +92,13 @@ def unexplained_in(loop: Judgement) -> Iterator[Unexplained]:
             yield Unexplained(
                 rest.kind, *process, *rates, round(rest.bytes), *UNEXPLAINED[rest.kind, rest.on_device]
             )
+
+
+def slight_in(loop: Judgement) -> Iterator[Slight]:
+    least = round(loop.event["least"])
+    for growth in loop.slight:
+        rate = round(_Found(growth, loop).bytes(growth.rate))
+        yield Slight(written(growth.series.path), rate, growth.reason or "", least)
 
 
 def doubts_in(loop: Judgement) -> list[str]:

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from torchmemlint.measure.events import Event
 from torchmemlint.measure.watch import accounts
 from torchmemlint.measure.watch.accounts import Remainder
-from torchmemlint.measure.watch.climbs import climbs
-from torchmemlint.measure.watch.verdicts import Growth, Setting, judge
-from torchmemlint.runtime.watch.leaks.series import Series, balance_from_json
+from torchmemlint.measure.watch.verdicts import Growth, Setting, follows_the_batch, goes_on, judge
+from torchmemlint.runtime.watch.leaks.series import Series, balance_from_json, beyond_metrics
 
 # Fewer calls after the last step may be an evaluation that has no loader.
 _LONG_INNER_LOOP = 50
@@ -24,6 +23,8 @@ class Judgement:
     remainders: list[Remainder] = field(default_factory=list)
     # What graph nodes and tensors really take on the heap, relative to the census's estimate.
     scale: float = 1
+    # What keeps growing and is no leak: it is too slow, a history of numbers, or follows the batch.
+    slight: list[Growth] = field(default_factory=list)
 
 
 def judge_loop(event: Event) -> Judgement:
@@ -47,8 +48,12 @@ def judge_loop(event: Event) -> Judgement:
     if any(growth.verdict == "leak" and growth.kind == "cycles" for growth in growths):
         remainders = [rest for rest in remainders if rest.kind != "native"]
     remainders = [rest for rest in remainders if rest.is_certain or not leaks]
-    growths += [growth for it in series if it.shares_with in leaks and (growth := _also_keeps(it))]
-    found = Judgement(event, len(balances) > accounts.PARTS, growths, remainders, scale)
+    growths += [growth for it in series if it.shares_with in leaks and (growth := goes_on(it))]
+    told = {it.series.number for it in growths if it.is_reported or it.verdict == "bounded"}
+    others = [it for it in series if it.number not in told and it.shares_with is None]
+    others += map(Series.from_json, event["slow"])
+    slight = [growth for it in others if (growth := _slight(it, setting))]
+    found = Judgement(event, len(balances) > accounts.PARTS, growths, remainders, scale, slight)
     return found if _counts_in_full(event) else _only_graphs(found)
 
 
@@ -56,11 +61,15 @@ def _trains(event: Event) -> bool:
     return bool(event["has_backward"] or event["step_kind"] in ("optimizer", "marked"))
 
 
-def _also_keeps(series: Series) -> Growth | None:
-    *released, climb = climbs(series.points, series.pace)
-    if released or climb.last.limit or climb.has_stopped(series.pace) or climb.has_slowed(series.pace):
+def _slight(series: Series, setting: Setting) -> Growth | None:
+    growth = goes_on(series)
+    # What each weight has only once is no growth.
+    if not growth or not growth.has_risen or growth.rate.total < 1 or growth.rate.per_weight:
         return None
-    return Growth(series, climb)
+    if follows_the_batch(growth, setting.work):
+        return replace(growth, reason="batch")
+    is_history = beyond_metrics(growth.rate) < growth.rate.total / 2
+    return replace(growth, reason="numbers" if is_history else "slow")
 
 
 def _counts_in_full(event: Event) -> bool:
@@ -80,4 +89,4 @@ def _cycles(event: Event) -> bool:
 def _only_graphs(found: Judgement) -> Judgement:
     """What a loop collected may be what the next one needs, but not graphs that nothing went through."""
     graphs = [growth for growth in found.growths if growth.verdict == "leak" and growth.kind == "graphs"]
-    return replace(found, is_long_enough=False, growths=graphs, remainders=[])
+    return replace(found, is_long_enough=False, growths=graphs, remainders=[], slight=[])

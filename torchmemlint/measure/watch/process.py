@@ -74,7 +74,7 @@ class Process:
             self._running.pop(number, None)
         leaks = [growth for growth in loop.growths if growth.verdict == "leak"]
         if leaks and len(self._ended) < _MOST_ENDED_LOOPS:
-            self._ended.append(replace(loop, is_long_enough=False, growths=leaks, remainders=[]))
+            self._ended.append(replace(loop, is_long_enough=False, growths=leaks, remainders=[], slight=[]))
 
     @property
     def loops(self) -> list[Judgement]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from torchmemlint.measure.watch.verdicts import Growth
-from torchmemlint.runtime.census.sizes import OUTSIDE
+from torchmemlint.runtime.census.sizes import OUTSIDE, module_root
 
 Remedy = tuple[str | None, str]
 
 _MODULE = "torch.nn.modules.module.Module"
 _PARTS_OF_A_GRAPH = {"torch.Tensor", "torch.autograd.function.BackwardCFunction"}
+_FINALIZERS = module_root("weakref"), ".finalize"
 _DROP = "keep only what is needed, write it to disk, or bound it with `deque(maxlen=...)`"
 # By a class on the holder's path. The first that fits is taken.
 _BY_CLASS: dict[str, Remedy] = {
@@ -97,6 +98,11 @@ def remedy(growth: Growth, in_worker: bool, trains: bool) -> Remedy:
         return None, "it refers to the same objects as that leak, so mend both"
     if series.held_by:
         return _BY_HOOK[series.held_by]
+    if series.path[:2] == _FINALIZERS:
+        return (
+            None,
+            "a finalizer's callback and arguments must not lead to its object, as a bound method does",
+        )
     if series.lists_instances:
         return (
             None,
@@ -152,7 +158,8 @@ def _for_tensors(growth: Growth) -> Remedy:
     if growth.is_replaced and not growth.gains_items:
         return (
             "TML104",
-            "it is joined to more at each step; cut it to a fixed length, or fill a list and join once",
+            "ever larger tensors replace it; limit its size, or if it is joined to more, fill a list and "
+            "join once",
         )
     if rate.out_of_view > (rate.host + rate.device) / 2:
         return "TML205", "what is kept is a view that keeps a larger tensor; keep its `.clone()`"

@@ -264,6 +264,18 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Slight:
+    """A holder that kept growing, and is not counted as a leak."""
+
+    holder: str
+    bytes_per_step: int
+    # "numbers" for a history of them, "slow" for less than the limit, or "batch" if it follows the batch.
+    reason: str
+    # The bytes a step from which growth is a leak.
+    limit: int
+
+
+@dataclass(frozen=True)
 class Results:
     device: str
     torch: str | None
@@ -299,6 +311,7 @@ class Results:
     watch_seconds: float
     # What a trial would have done to files.
     dropped_writes: tuple[DroppedWrite, ...] = ()
+    slight: tuple[Slight, ...] = ()
 
     @property
     def is_doubted_only_for_one_pass(self) -> bool:

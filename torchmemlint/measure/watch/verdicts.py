@@ -210,9 +210,11 @@ def _unreleased(growth: Growth, setting: Setting) -> Growth | None:
     series, climb = growth.series, growth.climb
     if climb.rises < _RISES_OF_A_DOUBT:
         return None
-    if growth.rate.total < setting.least and growth.kind != "hooks":
+    # No program means to keep ever more graphs, however slowly they come.
+    least = 0 if growth.kind in ("graphs", "hooks") else setting.least
+    if growth.kind != "hooks" and growth.rate.total < least:
         return None
-    if not _matters(growth, setting.least) or _follows_the_batch(growth, setting.work):
+    if not _matters(growth, least) or follows_the_batch(growth, setting.work):
         return replace(growth, verdict="harmless")
     if growth.is_replaced and climb.falls:
         return None
@@ -221,7 +223,7 @@ def _unreleased(growth: Growth, setting: Setting) -> Growth | None:
     # A tensor may be larger only because a sequence is, which tracing tells.
     awaits_tracing = growth.is_replaced and not series.is_traced and climb.rises < 2 * _RISES
     is_small = climb.gain.total < setting.least_gain and growth.kind != "hooks"
-    if not growth.has_risen or awaits_tracing or is_small:
+    if not growth.has_risen or awaits_tracing or is_small or _may_be_a_mask(growth, setting.work):
         return replace(growth, verdict="doubt")
     return growth
 
@@ -331,7 +333,7 @@ def _matters(growth: Growth, least: float) -> bool:
     return beyond_metrics(growth.rate) >= max(least, 1)
 
 
-def _follows_the_batch(growth: Growth, work: dict[int, int]) -> bool:
+def follows_the_batch(growth: Growth, work: dict[int, int]) -> bool:
     """As an output does when batches are sorted by length, or an episode when the agent gets better."""
     late = growth.climb.after(0.5)
     risen = [b for (_, a), (_, b) in pairwise(late.points) if b.size.total > a.size.total]
@@ -340,6 +342,24 @@ def _follows_the_batch(growth: Growth, work: dict[int, int]) -> bool:
     if not is_made_anew or not 0 < before < after:
         return False
     return late.gain.total <= late.first.size.total * (after / before - 1) * _IN_STEP_WITH_THE_BATCH
+
+
+def _may_be_a_mask(growth: Growth, work: dict[int, int]) -> bool:
+    """That grows as the square of ever longer batches. So does a tensor to which each of them is joined."""
+    late = Climb(growth.climb.points[-_RISES:])
+    sizes = [work.get(step, 0) for step, _ in late.points]
+    if not growth.is_replaced or not all(0 < a < b for a, b in pairwise(sizes)):
+        return False
+    share = (sizes[-1] / sizes[0]) ** 2 - 1
+    return late.gain.total <= late.first.size.total * share * _IN_STEP_WITH_THE_BATCH
+
+
+def goes_on(series: Series) -> Growth | None:
+    """What it has gained, if it was still rising when last seen, at whatever rate."""
+    *released, climb = climbs(series.points, series.pace)
+    if released or climb.last.limit or climb.has_stopped(series.pace) or climb.has_slowed(series.pace):
+        return None
+    return Growth(series, climb)
 
 
 def _keeps_more_each_time(pace: Pace) -> bool:

@@ -29,6 +29,7 @@ _MOST_IN_BRIEF = 3
 AVOIDABLE_HELP = (
     "`del` it after its last use, with every view of it, or compute it inside a function (TML401)"
 )
+PARTIAL = "not all allocations were recorded; `--fit` records the main thread's whatever it costs"
 
 
 def peak(found: Peak, failed: bool = False) -> str:
@@ -52,7 +53,7 @@ def facts(results: Results) -> Iterator[str]:
     if found.method == "census" and not failed:
         yield "allocations were not recorded then, so this is only what was alive between steps"
     if found.method == "partial":
-        yield "not all allocations were recorded; `--fit` records the main thread's whatever it costs"
+        yield PARTIAL
     if found.untraced_bytes:
         yield f"{size(found.untraced_bytes)} of it came while nothing was recorded, and is under other"
     # Otherwise a remedy or a leak tells of it.

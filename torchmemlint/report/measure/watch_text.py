@@ -115,6 +115,8 @@ def _peak_in_brief(results: Results, remedies: list[Remedy]) -> Iterator[Text]:
     if (peak := results.peak).bytes:
         yield _text(peak_words.peak(peak), "bold")
         yield Text("  " + peak_words.shares(peak.parts, peak.bytes))
+        if peak.method == "partial":
+            yield _text("  " + peak_words.PARTIAL)
         if lower := peak_words.in_brief(remedies):
             yield _text("  " + lower)
         yield from _avoidable(results)

@@ -13,6 +13,7 @@ from torchmemlint.measure.watch.results import (
     OutOfMemory,
     Place,
     Results,
+    Slight,
     Unexplained,
     Usage,
 )
@@ -40,6 +41,7 @@ _ENDINGS = {
     "steps": ", then stopped the program",
     "running": "; the program had not ended",
 }
+_HARMLESS = {"numbers": "which is a history of numbers", "batch": "as the batches became larger"}
 _UNEXPLAINED = {
     "native": "Native memory",
     "unnamed": "Memory in no one holder",
@@ -80,7 +82,24 @@ def verdict(results: Results) -> str:
         return "Not judged: too few steps ran without the program's own profiler."
     if not results.judged:
         return "Too few steps to tell a leak from warm-up; that takes about 10."
+    return _no_leak(results)
+
+
+def _no_leak(results: Results) -> str:
+    if slow := [it for it in results.slight if it.reason == "slow"]:
+        limit, hint = size(slow[0].limit), "A lower --max-growth names the line."
+        return f"No leak above {limit} a step, but {_gaining(slow)}. {hint}"
+    if results.slight:
+        return f"No leak: {_gaining(results.slight)}, {_HARMLESS[results.slight[0].reason]}."
+    if results.bounded:
+        return "No leak: nothing grew without a bound."
     return "No leak: nothing kept growing."
+
+
+def _gaining(holders: Sequence[Slight]) -> str:
+    first = holders[0]
+    more = f", the fastest of {len(holders)}," if len(holders) > 1 else ""
+    return f"`{first.holder}`{more} gained {size(first.bytes_per_step)} a step"
 
 
 def alike(growths: Sequence[G]) -> list[list[G]]:
@@ -156,7 +175,7 @@ def remedy(entry: Leak | Unexplained) -> str:
 
 def announcement(found: Leak, still: bool) -> str:
     if not still:
-        return f"`{found.holder}` has been emptied or has stopped growing, so it is no leak"
+        return f"`{found.holder}` has been emptied or has slowed down, so that warning is taken back"
     return leak([found]) + (f", kept at {found.kept_at}" if found.kept_at else "")
 
 

@@ -92,8 +92,14 @@ class Growing:
     def is_worth_tracing(self, least: float) -> bool:
         if self.track.path[0] == GARBAGE and not self.track.is_much_garbage:
             return False
-        is_hidden = self.rate.sealed > 0 or is_hooks(self.track.path, self.track.classes)
-        return is_hidden or self.shares_with is not None or beyond_metrics(self.rate) >= least / 2
+        if self.counts_at_any_rate or self.shares_with is not None:
+            return True
+        return beyond_metrics(self.rate) >= least / 2
+
+    @property
+    def counts_at_any_rate(self) -> bool:
+        """Hooks and C objects hide their size, and no program means to keep ever more graphs."""
+        return self.rate.sealed > 0 or self.rate.nodes > 0 or is_hooks(self.track.path, self.track.classes)
 
 
 def growing(history: History, least: float) -> list[Growing]:
@@ -121,6 +127,23 @@ def growing(history: History, least: float) -> list[Growing]:
     return sorted(found, key=lambda it: -it.rate.total) + _sharing(history, found)
 
 
+def slowly_growing(history: History, found: list[Growing]) -> list[Track]:
+    """Holders that rise, though too slowly to be followed. They are only told of, the fastest first."""
+    taken = {own.track.path for own in found}
+    above = {path[:depth] for path in taken for depth in range(1, len(path))}
+    slow = []
+    for path in sorted(history.tracks, key=len, reverse=True):
+        track, outer = history.tracks[path], {path[:depth] for depth in range(1, len(path) + 1)}
+        if len(path) == 1 or path[0] in (GARBAGE, OUTSIDE) or path in above or outer & taken:
+            continue
+        totals = [reading.size.total for reading in track.readings.values()]
+        goes_on = totals[-1] > totals[len(totals) // 2]
+        if goes_on and _rises(totals) >= _RISES_OF_A_CAUSE and not _multiplies(track):
+            slow.append(track)
+            above |= outer
+    return sorted(slow, key=lambda track: -_whole(track))
+
+
 def _may_own(track: Track, has_a_cause_above: bool) -> bool:
     """What no variable leads to goes by its class."""
     path = track.path
@@ -130,14 +153,13 @@ def _may_own(track: Track, has_a_cause_above: bool) -> bool:
 
 
 def _has_climbed(own: Growing, least: float) -> bool:
-    track = own.track
-    is_hidden = is_hooks(track.path, track.classes) or own.rate.sealed > 0
+    at_any_rate = own.counts_at_any_rate
     rises, floor = 0, own.points[0][1].size.total
     for (before, a), (step, b) in pairwise(own.points):
         gain = b.size.total - a.size.total
         if b.size.total < (floor + a.size.total) / 2:
             rises, floor = 0, b.size.total
-        rises += gain > 0 and (is_hidden or gain >= least * (step - before) / 2)
+        rises += gain > 0 and (at_any_rate or gain >= least * (step - before) / 2)
         # One that outgrows the census may have had time for only one rise.
         if rises + (b.cut and gain > 0) >= _RISES_OF_A_CLIMB:
             return True

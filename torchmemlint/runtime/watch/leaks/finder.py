@@ -19,7 +19,7 @@ from ..tracing import Tracer
 from .attribution import Growing
 from .probe import Probe
 from .recording import Recording
-from .records import series_of
+from .records import series_of, slow_series_of
 from .search import SECONDS_TO_TRACE, Search
 
 # The first step is warm-up. An inner loop may be only the calls of one step, so it must go on for longer.
@@ -33,6 +33,8 @@ _MOST_TRACED = 12
 _SEARCHES_NEEDED, _MOST_SEARCHES = 2, 8
 # A search for one that grows only now and then begins this share of its gap early.
 _LEAD = 0.02
+# Holders that are too slow to be leaks get one sentence, which names a few.
+_MOST_SLOW = 5
 
 
 class LeakFinder:
@@ -217,6 +219,7 @@ class LeakFinder:
             least=self._options.least_growth,
             balances=list(recording.history.balances),
             series=[series_of(own, source, name).to_json() for own in recording.growing[:_MOST_SERIES]],
+            slow=[slow_series_of(track, source).to_json() for track in recording.slow[:_MOST_SLOW]],
             largest=[(source.shown(path), size) for path, size in recording.largest],
             rooms={**rooms, "cpu": host_room()},
         )

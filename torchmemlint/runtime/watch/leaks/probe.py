@@ -60,6 +60,7 @@ class Probe:
         self.kind: type | None = None
         self._anchors: list[weakref.ref[Any]] = []
         self._anchor_depth = 0
+        self._size: float | None = None
 
     def objects(self, layouts: Layouts, afresh: bool = True) -> list[Any]:
         """Unless `afresh`, it starts from the last objects on the path that it could refer to weakly."""
@@ -125,6 +126,19 @@ class Probe:
         if self.by_length:
             found = newest_members(found, layouts)
         return sum(_bytes(item, layouts) for item in below(found, layouts))
+
+    def note_size(self, step: int, layouts: Layouts) -> None:
+        """Notes when it last changed, if it is only tensors or arrays, whose whole size is seen at once."""
+        found, pace = self.objects(layouts), self.track.pace
+        is_flat = all(issubclass(type(it), torch.Tensor) or is_array(layouts.of(it)) for it in found)
+        if not is_flat or not 0 < len(found) < _MOST_ON_A_PATH:
+            return
+        before, self._size = self._size, sum(_mark(item, layouts) for item in found)
+        pace.last_seen = step
+        if before is None:
+            pace.last_rise = step
+        elif self._size != before:
+            pace.longest_gap, pace.last_rise = max(pace.longest_gap, step - pace.last_rise), step
 
     def keep_pace(self, step: int, layouts: Layouts) -> bool:
         """Notes its length at this step, and says whether it has been emptied."""

@@ -24,8 +24,8 @@ from ..clock import Loop
 from ..counters import Budget, read_counters
 from ..peak.tracker import PeakTracker
 from . import books
-from .attribution import Growing, growing
-from .history import History
+from .attribution import Growing, growing, slowly_growing
+from .history import History, Track
 from .origins import TracedOrigins
 from .own_memory import OwnMemory
 from .probe import Probe
@@ -78,6 +78,7 @@ class Recording:
         self._looked_at, self._looked_until = (loop.steps - 1, 0.0), time.process_time()
         self._peak = peak
         self._least = least
+        self.slow: list[Track] = []
         self._budget = budget
         self._forked = forked
         self._first = first_census
@@ -128,7 +129,18 @@ class Recording:
             return False
         if not self._last or self._later_than(self._last) >= self._spacing(memory):
             return True
-        return self._later_than(self._last_reading) >= _CLOSE_SPACING and self._has_begun_to_rise()
+        if self._later_than(self._last_reading) < _CLOSE_SPACING:
+            return False
+        with unobserved():
+            self._follow_replaced_tensors()
+        return self._has_begun_to_rise()
+
+    def _follow_replaced_tensors(self) -> None:
+        """They have no length to keep pace with, and may stop growing long before the next census."""
+        layouts = Layouts()
+        for path, probe in self.probes.items():
+            if not probe.by_length and path[0] != OUTSIDE and not probe.track.last.size.nodes:
+                probe.note_size(self.loop.steps, layouts)
 
     def _later_than(self, step: int) -> float:
         return (self.loop.steps - self._first + 2) / (step - self._first + 2)
@@ -233,6 +245,7 @@ class Recording:
 
     def _attribute(self) -> None:
         self.growing = growing(self.history, self._least)
+        self.slow = slowly_growing(self.history, self.growing)
         notable = [it for it in self.growing if it.is_worth_tracing(self._least)]
         self._rising = [it for it in notable if it.has_just_risen]
         followed = [it for it in notable if it.track.path[0] != GARBAGE]
@@ -243,6 +256,7 @@ class Recording:
             probe.by_length = own.gains_items and not own.track.is_stray and not own.has_growing_members
             if (own.track.last.limit or own.track.last.limit_below) and not own.track.is_linked:
                 own.track.is_linked = probe.has_linked_members(Layouts())
+        self._follow_replaced_tensors()
 
     def _must_survey(self) -> bool:
         """Whether objects that the census does not reach may have been piling up."""

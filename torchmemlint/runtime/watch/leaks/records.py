@@ -48,6 +48,11 @@ def series_of(own: Growing, source: Source, device_name: Callable[[str], str]) -
     )
 
 
+def slow_series_of(track: Track, source: Source) -> Series:
+    path = source.shown(track.path, {name for names in track.classes for name in names})
+    return Series(path, list(track.readings.items()), track.number, track.classes)
+
+
 def _capped(points: list[Point], cap: int) -> list[Point]:
     return [(step, it._replace(filled=min(it.items, cap), limit=cap)) for step, it in points]
 
