@@ -38,19 +38,19 @@ def layers_of(dice):
     return ", ".join([*layers, "nn.Flatten()", f"nn.Linear({channels * side**2}, {width})", hidden])
 
 
-def bytes_saved(source, batch):
+def bytes_saved(source, make_input):
     names, saved = {}, {}
     with torch.device("meta"):
         exec(source, names)
-        images = torch.empty(batch, 3, 32, 32)
+        batch = make_input()
 
     def note(tensor):
         storage = tensor.untyped_storage()
         saved[id(storage)] = storage
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
-        names["model"].eval()(images)
-    given = {id(each.untyped_storage()) for each in (images, *names["model"].parameters())}
+        names["model"].eval()(batch)
+    given = {id(each.untyped_storage()) for each in (batch, *names["model"].parameters())}
     return sum(storage.nbytes() for key, storage in saved.items() if key not in given)
 
 
@@ -59,7 +59,7 @@ def test_a_model_is_called_small_as_its_saved_tensors_show(seed):
     dice = random.Random(seed)
     model, batch = MODEL.format(layers=layers_of(dice)), dice.choice([4, 32, 256, 2048])
     (finding,) = check(model + EVALUATION.format(batch=batch), suspects=True)
-    saved = bytes_saved(model, batch)
+    saved = bytes_saved(model, lambda: torch.empty(batch, 3, 32, 32))
     assert saved < 2 * LIMIT if finding.suspect else saved > LIMIT / 3
 
 
@@ -94,3 +94,54 @@ def test_freed_graphs_are_called_few_as_their_nodes_show(seed):
     (finding,) = check(model + TRAINING.format(rounds=rounds), suspects=True)
     kept = rounds * nodes_kept(model) * BYTES_OF_A_NODE
     assert kept < 2 * LIMIT if finding.suspect else kept > LIMIT / 3
+
+
+READER = """
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+
+class Recurrence(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.cell = nn.{cell}(width, width)
+
+    def forward(self, sequences):
+        state, states = None, []
+        for position in sequences.unbind(1):
+            state = self.cell(position, state)
+            states.append(state)
+        return torch.stack(states, 1)
+
+
+class Tagger(nn.Module):
+    def __init__(self, width, tags):
+        super().__init__()
+        self.embed, self.body = nn.Embedding(100, width), Recurrence(width)
+        self.head = nn.Linear(width, len(tags))
+
+    def forward(self, tokens):
+        return self.head(self.body(self.embed(tokens))).log_softmax(-1)
+
+
+def batches(texts, size):
+    yield from DataLoader(texts, batch_size=size)
+
+
+model = Tagger({width}, "abcdefgh")
+"""
+TAGGING = """
+model.eval()
+for tokens in batches(texts, {batch}):
+    print(model(tokens).argmax(-1).tolist())
+"""
+
+
+@pytest.mark.parametrize("cell", ["RNNCell", "GRUCell"])
+@pytest.mark.parametrize(("width", "batch"), [(16, 16), (32, 64), (256, 256), (1024, 64)])
+def test_a_model_of_sequences_is_called_small_as_its_saved_tensors_show(cell, width, batch):
+    model = READER.format(cell=cell, width=width)
+    (finding,) = check(model + TAGGING.format(batch=batch), suspects=True)
+    saved = bytes_saved(model, lambda: torch.zeros(batch, 32, dtype=torch.long))
+    assert saved < LIMIT if finding.suspect else saved > LIMIT / 2

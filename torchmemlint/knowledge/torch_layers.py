@@ -43,13 +43,14 @@ def _convolution(dimensions: int) -> Sizing:
     )
 
 
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 SIZINGS: dict[str, Sizing] = {
     "Linear": _product("in_features", "out_features"),
     "Bilinear": _product("in1_features", "in2_features", "out_features"),
     "Embedding": _product("num_embeddings", "embedding_dim"),
     "EmbeddingBag": _product("num_embeddings", "embedding_dim"),
-    **{name: _recurrent(gates, "num_layers") for name, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4))},
-    **{name: _recurrent(gates) for name, gates in (("RNNCell", 1), ("GRUCell", 3), ("LSTMCell", 4))},
+    **{name: _recurrent(gates, "num_layers") for name, gates in GATES.items()},
+    **{f"{name}Cell": _recurrent(gates) for name, gates in GATES.items()},
     **{f"Conv{dimensions}d": _convolution(dimensions) for dimensions in (1, 2, 3)},
 }
 
@@ -72,6 +73,8 @@ WEIGHTED = FAST_PATH.union(
 WEIGHT_SWITCHES = ("affine", "elementwise_affine")
 # Their output is as large as their input.
 NORMALISATIONS = words("BatchNorm1d BatchNorm2d GroupNorm InstanceNorm2d LayerNorm PReLU RMSNorm")
+OF_SEQUENCES = words("Conv1d Embedding GRU GRUCell LSTM LSTMCell RNN RNNCell")
+GRAPH_PACKAGES = ("torch_geometric.nn.", "torch_geometric_temporal.nn.", "dgl.nn.")
 POOLING = words("AvgPool2d MaxPool2d avg_pool2d max_pool2d")
 CONTAINERS = frozenset({"ModuleDict", "ModuleList", "Sequential"})
 RETURN_TUPLES = words("AdaptiveLogSoftmaxWithLoss GRU LSTM LSTMCell MultiheadAttention RNN")

@@ -6,32 +6,41 @@ import ast
 from collections.abc import Iterator
 from math import prod
 
-from torchmemlint.analysis.flow.lineage import earlier_forms, name_of, new_tensors_in
+from torchmemlint.analysis.flow.lineage import earlier_forms, members, name_of, new_tensors_in
 from torchmemlint.analysis.flow.sizes import parts_of, shape_of
 from torchmemlint.analysis.flow.steps import streams_in
+from torchmemlint.analysis.flow.widths import LARGE_BATCH, models_behind, numbers_recorded, reads_tokens
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
-from torchmemlint.analysis.values.data import Call, Result, Tensor, integer
+from torchmemlint.analysis.values.data import Call, Item, Result, Tensor, integer
 from torchmemlint.analysis.values.objects import External, Network, Stream
+from torchmemlint.analysis.values.trace import Trace
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.knowledge.libraries import vision
 from torchmemlint.project.work import reachable
 
 # With each layer's input and output saved in float32, so many outputs come to 10 MB.
 _SMALL_GRAPH = 1_250_000
-# What is assumed where the source gives no batch size. Few batches are larger.
-_LARGE_BATCH = 2048
+# So few items to a batch are large ones, such as all the pixels of an image.
+_TINY_BATCH = 4
 # Pooling nearly always halves both sides of an image.
 _POOLED = 4
 
 
-def is_small_graph(sources: list[Value]) -> bool:
+def is_small_graph(sources: list[Value], trace: Trace) -> bool:
     """`sources` are the outputs of the layers that record it."""
     outputs = sorted((each for each in sources if isinstance(each, Result)), key=lambda each: each.born)
     if not outputs:
         return False
-    loader = _loader_of(outputs[0])
-    size = _outputs_for_one_item(outputs, _pixels(loader)) * _batch_size(outputs[0], loader)
-    return 0 < size < _SMALL_GRAPH
+    loader = _loader_of(outputs[0]) or _like_training(outputs[0], trace)
+    batch = _batch_size(outputs[0], loader)
+    size = _outputs_for_one_item(outputs, _pixels(loader)) * (batch or LARGE_BATCH)
+    return 0 < (size or numbers_recorded(models_behind(sources, trace), batch)) < _SMALL_GRAPH
+
+
+def is_short_text(sources: list[Value], state: Value, trace: Trace) -> bool:
+    """A small model reads tokens, and the graphs of one text are few."""
+    models = models_behind(sources, trace)
+    return reads_tokens(models) and 0 < numbers_recorded(models, batch_of(state)) < _SMALL_GRAPH
 
 
 def layers_behind(sources: list[Value]) -> int:
@@ -121,16 +130,37 @@ def _is_written(loop: Loop) -> bool:
 
 
 def _loader_of(output: Value) -> Stream | None:
-    sources = (each for loop in output.site.loops() for each in streams_in(loop.source))
+    loops = list(output.site.loops())
+    # A generator's loop hands its items on to the one that takes what it yields.
+    items = (
+        part for loop in loops for item in loop.items for part in members(item) if isinstance(part, Item)
+    )
+    given = [*(loop.source for loop in loops), *(item.parents[0] for item in items)]
+    sources = (each for source in given for each in streams_in(source))
     return next((each for each in sources if isinstance(each, Stream) and each.kind == "loader"), None)
 
 
-def _batch_size(output: Result, loader: Stream | None) -> int:
+def _like_training(output: Result, trace: Trace) -> Stream | None:
+    """What a loop picks for each of its rounds is taken to be no larger than the program's batches."""
+    call = next(
+        (each for each in trace.calls if each.site.time <= output.born <= (each.end or 0)), output.call
+    )
+    loop, given = call.site.context.loop, call.arguments.values()[:1]
+    if not (loop and given and loop.over is Over.UNKNOWN and earlier_forms(given[0])[-1].born > loop.start):
+        return None
+    loaders = [each.result for each in trace.named("loader") if isinstance(each.result, Stream)]
+    return max(
+        loaders, key=lambda each: integer(each.arguments.get(1, "batch_size")) or LARGE_BATCH, default=None
+    )
+
+
+def _batch_size(output: Result, loader: Stream | None) -> int | None:
     """For linear layers, each position of a sequence is an item."""
     shape = next(map(shape_of, output.call.arguments.positional), None)
     if shape and None not in shape[:-1]:
         return prod(size or 0 for size in shape[:-1])
-    return (loader and integer(loader.arguments.get(1, "batch_size"))) or _LARGE_BATCH
+    size = (loader and integer(loader.arguments.get(1, "batch_size"))) or 0
+    return size if size >= _TINY_BATCH or (size and _pixels(loader)) else None
 
 
 def _pixels(loader: Stream | None) -> int:
@@ -141,10 +171,11 @@ def _pixels(loader: Stream | None) -> int:
     return vision.pixels_in(getattr(dataset.call.callee, "path", ""))
 
 
-def has_batch_of_one(state: Value) -> bool:
-    """A recurrent state began as `zeros(layers, 1, width)` or `zeros(1, width)`."""
+def batch_of(state: Value) -> int | None:
+    """For a recurrent state that began as `zeros(layers, batch, width)` or `zeros(batch, width)`."""
     shapes = map(shape_of, new_tensors_in([state]))
-    return {shape[-2] for shape in shapes if shape and len(shape) in (2, 3)} == {1}
+    sizes = {shape[-2] for shape in shapes if shape and len(shape) in (2, 3)}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def is_one_row(batch: Value) -> bool:

@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from torchmemlint.analysis.flow.evidence import Evidence
 from torchmemlint.analysis.flow.lineage import is_one_of
 from torchmemlint.analysis.flow.modules import Kind, Modules
+from torchmemlint.analysis.flow.weights import has_weights
 from torchmemlint.analysis.interpret import networks
 from torchmemlint.analysis.values.base import Link, Loop, Role, Site, Value
 from torchmemlint.analysis.values.data import (
@@ -75,6 +76,7 @@ class Graphs:
         self.evidence = Evidence(trace)
         self.modules = Modules(self.evidence, project)
         self.carrying = cache(self._carrying)
+        self._has_weights = cache(has_weights)
         detached = (operation.result for operation in trace.named("detach_"))
         self._cut_in_place = set(reachable(detached, _read_from))
 
@@ -98,7 +100,7 @@ class Graphs:
         ):
             return False
         if isinstance(value, Result) and self.modules.runs(value.call) and self._may_learn(value.call):
-            return getattr(value.call.callee, "has_weights", True)
+            return self._has_weights(value.call.callee)
         if isinstance(value, Tensor) and (value.effect is Effect.VIEWS or value.name == "grad"):
             return value.name == "grad"
         return any(map(is_trainable, reachable(value.parents, _shown_by)))

@@ -6,6 +6,7 @@ from math import prod
 
 from torchmemlint.analysis.flow.graphs import Graphs
 from torchmemlint.analysis.flow.lineage import SAME_DATA, effect_of
+from torchmemlint.analysis.flow.weights import has_weights
 from torchmemlint.analysis.values.base import Value
 from torchmemlint.analysis.values.data import (
     Alias,
@@ -70,12 +71,22 @@ def elements_of(value: Value) -> int | None:
     return None if shape is None or None in shape else prod(size or 0 for size in shape)
 
 
+def _settings_of(layer: Network) -> dict[str, Value]:
+    names = SIZINGS[layer.layer].arguments if layer.layer in SIZINGS else ()
+    return dict(zip(names, layer.arguments.positional, strict=False)) | layer.arguments.keywords
+
+
+def sizes_of(layer: Network) -> dict[str, int]:
+    """Those of its arguments that are known numbers."""
+    return {
+        name: size for name, value in _settings_of(layer).items() if isinstance(size := constant(value), int)
+    }
+
+
 def weights_of_layer(layer: Network) -> int | None:
-    sizing = SIZINGS.get(layer.layer)
+    sizing, given, sizes = SIZINGS.get(layer.layer), _settings_of(layer), sizes_of(layer)
     if sizing is None:
         return None
-    given = dict(zip(sizing.arguments, layer.arguments.positional, strict=False)) | layer.arguments.keywords
-    sizes = {name: size for name, value in given.items() if isinstance(size := constant(value), int)}
     # These make a layer smaller, so they must be known if they are given.
     if any(name in given and name not in sizes for name in ("groups", "proj_size")):
         return None
@@ -147,7 +158,7 @@ class Sizes:
     def models_behind(self, value: Value) -> list[Value]:
         """Those whose output it is, or is as large as."""
         calls = (each.call for each in reachable([value], _as_large) if isinstance(each, Result))
-        return [each.callee for each in calls if self._graphs.modules.runs(each)]
+        return [each.callee for each in calls if self._graphs.modules.runs(each) and has_weights(each.callee)]
 
     def is_batch_sized(self, value: Value) -> bool:
         """It is, or holds, a model's output or a part of a step's batch. A loss or a count is not."""

@@ -1,14 +1,73 @@
-"""Whose weights an optimizer is given."""
+"""Which weights a module has, and whose an optimizer is given."""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
 
-from torchmemlint.analysis.values.base import Loop, Value
-from torchmemlint.analysis.values.data import Alias, Item
-from torchmemlint.analysis.values.objects import Container, Optimizer, Stream
+from torchmemlint.analysis.flow.modules import is_module
+from torchmemlint.analysis.values.base import Loop, Role, Value
+from torchmemlint.analysis.values.data import Alias, Carried, Choice, Item, Member, Unknown, leaves
+from torchmemlint.analysis.values.objects import Class, Container, Instance, Network, Optimizer, Stream
+from torchmemlint.knowledge.torch_layers import CONTAINERS, WEIGHTED
+from torchmemlint.project.modules import Scope
 from torchmemlint.project.work import reachable, walk
+
+_ADDS_PARTS = frozenset({"add_module", "register_module", "setattr"})
+_MAKES_WEIGHTS = WEIGHTED | {"Parameter"}
+
+
+def has_weights(callee: Value) -> bool:
+    """False only for a module that is known to have none, or for a method or an attribute of one."""
+    owner = next((each for each in callee.homes() if isinstance(each, Network)), None)
+    if owner is None or not owner.cls:
+        return getattr(callee, "has_weights", True)
+    return not _MAKES_WEIGHTS.isdisjoint(_called_by(owner)) or bool(weighted_parts(owner))
+
+
+def weighted_parts(module: Value) -> list[Value]:
+    """Its layers with weights, its own weights, and the parts that may have any."""
+    return list(filter(_may_be_weighted, reachable([module], _inside)))
+
+
+def _inside(part: Value) -> Sequence[Value]:
+    if isinstance(part, Instance):
+        used = _called_by(part) | {name for cls in _classes(part) for name, _ in cls.attribute_calls}
+        cells = (each for each in part.cells.values() if isinstance(each.key, str) and each.key != "forward")
+        kept = (each.value for each in cells if each.value and (each.key in used or _is_told(each.value)))
+        is_a_row = isinstance(part, Network) and part.layer in CONTAINERS
+        return [*(kept if part.cls or is_a_row else ()), *(part.parents if is_a_row else ())]
+    if isinstance(part, Container):
+        return part.members()
+    return part.parents if isinstance(part, Choice | Alias | Carried) else ()
+
+
+def _is_told(value: Value) -> bool:
+    """What it is shows without a use."""
+    return any(each.is_object or each.has_role(Role.LEAF) or is_module(each) for each in leaves(value))
+
+
+def _may_be_weighted(part: Value) -> bool:
+    if isinstance(part, Network) and part.cls and part.cls.ancestry:
+        has_other_base = any(each != "torch.nn.Module" for each in part.cls.ancestry.external)
+        return bool(part.construct or part.is_entry or has_other_base or _ADDS_PARTS & _called_by(part))
+    if isinstance(part, Network):
+        return part.has_weights and part.layer not in CONTAINERS
+    if isinstance(part, Member) and isinstance(part.home, Class):
+        return False
+    if isinstance(part, Member) and isinstance(part.home, Instance) and not part.home.is_entry:
+        # A method that was not followed.
+        return not any(part.key in each.locals for each in _classes(part.home))
+    return part.has_role(Role.LEAF) or (isinstance(part, Unknown) and not isinstance(part, Carried))
+
+
+def _classes(instance: Instance) -> list[Scope]:
+    known = instance.cls and instance.cls.ancestry
+    return [each.scope for each in known.classes] if known else []
+
+
+def _called_by(instance: Instance) -> set[str]:
+    return set().union(*(each.calls_within for each in _classes(instance)))
 
 
 def weight_lists(optimizer: Value, with_filtered: bool = False) -> list[Stream]:

@@ -93,6 +93,9 @@ def _set_first_state(m: Machine, network: Network, node: ast.AST) -> None:
 
 
 def begin_call(m: Machine, callee: Value, arguments: Arguments, node: ast.AST) -> Call:
+    for home in callee.homes():
+        if isinstance(home, Network) and home.cls and not (home.is_complete or home.is_entry):
+            _complete(m, home)
     training, frozen = state(callee, TRAINING), state(callee, FROZEN)
     is_training = training and m.truth(training)
     call = Call(m.here(node), callee.subject, arguments)
@@ -103,6 +106,25 @@ def begin_call(m: Machine, callee: Value, arguments: Arguments, node: ast.AST) -
     if isinstance(callee, Network) or callee.has_role(Role.MODULE):
         m.far_calls = 0
     return call
+
+
+def _complete(m: Machine, network: Network) -> None:
+    """Construct all the parts of this file's model, for their sizes. Of another, until one shows weights."""
+    is_own = network.cls is not None and network.cls.scope.module is m.project.main
+
+    def parts(value: Value) -> list[Value]:
+        if isinstance(value, Network):
+            value.is_complete = True
+            m.finish_construction(value)
+            return [*value.parents, *filter(None, (cell.value for cell in list(value.cells.values())))]
+        return value.members() if isinstance(value, Container) else []
+
+    for part in reachable(list[Value]([network]), parts):
+        has_weights = part.has_role(Role.LEAF) or (
+            isinstance(part, Network) and part.has_weights and not part.cls
+        )
+        if has_weights and not is_own:
+            return
 
 
 def result_of(m: Machine, call: Call, node: ast.AST) -> Result:

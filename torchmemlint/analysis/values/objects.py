@@ -164,6 +164,8 @@ class Network(Instance):
     path = ""
     arguments = Arguments()
     has_weights = True
+    # The constructors of its parts have been run, as far as they are wanted.
+    is_complete = False
 
     @property
     def layer(self) -> str:

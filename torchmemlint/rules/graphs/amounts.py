@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from torchmemlint.analysis.flow.activations import has_batch_of_one, layers_behind, rounds_of
+from torchmemlint.analysis.flow.activations import batch_of, is_short_text, layers_behind, rounds_of
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.leaks import Graph
 from torchmemlint.analysis.flow.lineage import SAME_DATA, effect_of, ingredients, name_of, new_tensors_in
@@ -69,7 +69,11 @@ def reads_one_text(flow: Flow, keep: Keep) -> bool:
         for each in flow.leaks.keeps
         if each.loop is loop and each.chain.is_recurrent and not each.is_entry
     )
-    return any((graph := flow.leaks.graph(each)) and _takes_one_token(each, graph) for each in states)
+    return any((graph := flow.leaks.graph(each)) and _is_little(flow, each, graph) for each in states)
+
+
+def _is_little(flow: Flow, keep: Keep, graph: Graph) -> bool:
+    return _takes_one_token(keep, graph) or is_short_text(graph.sources, keep.carried, flow.trace)
 
 
 def _takes_one_token(keep: Keep, graph: Graph) -> bool:
@@ -77,7 +81,7 @@ def _takes_one_token(keep: Keep, graph: Graph) -> bool:
     inputs = (each for source in graph.sources for each in source.parents if each not in keep.chain)
     origins = set(map(name_of, new_tensors_in(inputs)))
     is_by_position = getattr(keep.loop.source, "kind", "") == "range" and not origins & _DRAWN
-    if (is_by_position or origins & _FROM_VALUES) and has_batch_of_one(keep.carried):
+    if (is_by_position or origins & _FROM_VALUES) and batch_of(keep.carried) == 1:
         return True
     made = (each for source in graph.sources for each in ingredients(source, keep.loop.start))
     return any(name_of(each) == "tensor" and shape_of(each) == (1,) for each in made)

@@ -67,7 +67,7 @@ from itertools import islice
 
 import libcst as cst
 
-from torchmemlint.analysis.flow.activations import has_batch_of_one, is_one_row, is_small_graph
+from torchmemlint.analysis.flow.activations import batch_of, is_one_row, is_small_graph
 from torchmemlint.analysis.flow.answers import UNKNOWN, YES, Answer, Mark, maybe, unless, with_assumption
 from torchmemlint.analysis.flow.graphs import is_trainable
 from torchmemlint.analysis.flow.keeps import Keep
@@ -231,13 +231,13 @@ class InferenceWithGrad(Rule):
                 not is_served, "it runs only once, so it matters only if the model or its input is large"
             )
         rows = {shape[:1] for shape in input_shapes(call)}
-        has_one_row = rows == {(1,)} or any(map(has_batch_of_one, call.arguments.positional[1:]))
+        has_one_row = rows == {(1,)} or 1 in map(batch_of, call.arguments.positional[1:])
         is_one = has_one_row and steps.kind(step) < Step.BATCHES
         is_one |= any(map(is_one_row, call.arguments.positional[:1]))
         return (
             (YES if steps.is_around_batches(step) else steps.is_long(step))
             & unless(is_one and not is_large, "each round gives the model a single item")
-            & unless(is_small_graph(sources), SMALL_GRAPH)
+            & unless(is_small_graph(sources, self.flow.trace), SMALL_GRAPH)
             & unless(all(map(_may_be_frozen, sources)), "most of the model may be frozen, and record nothing")
             & unless(self._repeats_training(call, step), "training takes as much memory for the same input")
         )
