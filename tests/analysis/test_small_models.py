@@ -145,3 +145,17 @@ def test_a_model_of_sequences_is_called_small_as_its_saved_tensors_show(cell, wi
     (finding,) = check(model + TAGGING.format(batch=batch), suspects=True)
     saved = bytes_saved(model, lambda: torch.zeros(batch, 32, dtype=torch.long))
     assert saved < LIMIT if finding.suspect else saved > LIMIT / 2
+
+
+def test_a_helper_is_not_excused_by_the_small_model_of_another_file(tmp_path):
+    helper = """
+def fit(model, loader, optimizer):
+    for x in loader:
+        model(x).sum().backward(retain_graph=True)
+        optimizer.step()
+"""
+    use = "from torch import nn\nfit(nn.Linear(4, 4), loader, optimizer)\n"
+    (tmp_path / ".git").mkdir()
+    (tmp_path / "helper.py").write_text(helper)
+    (tmp_path / "demo.py").write_text("from helper import fit\n" + use)
+    assert [each.code for each in check(helper, tmp_path / "helper.py")] == ["TML105"]

@@ -16,6 +16,7 @@ from torchmemlint.analysis.values.objects import External, Network, Stream
 from torchmemlint.analysis.values.trace import Trace
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.knowledge.libraries import vision
+from torchmemlint.project.modules import Module
 from torchmemlint.project.work import reachable
 
 # With each layer's input and output saved in float32, so many outputs come to 10 MB.
@@ -26,15 +27,17 @@ _TINY_BATCH = 4
 _POOLED = 4
 
 
-def is_small_graph(sources: list[Value], trace: Trace) -> bool:
-    """`sources` are the outputs of the layers that record it."""
+def is_small_graph(sources: list[Value], trace: Trace, module: Module) -> bool:
+    """`sources` are the outputs of the layers that record it, and `module` is the checked file."""
     outputs = sorted((each for each in sources if isinstance(each, Result)), key=lambda each: each.born)
-    if not outputs:
+    models = models_behind(sources, trace)
+    # A helper that another file gives a small model may serve large ones too.
+    if not outputs or any(each.site.frame.scope.module is not module for each in models):
         return False
     loader = _loader_of(outputs[0]) or _like_training(outputs[0], trace)
     batch = _batch_size(outputs[0], loader)
     size = _outputs_for_one_item(outputs, _pixels(loader)) * (batch or LARGE_BATCH)
-    return 0 < (size or numbers_recorded(models_behind(sources, trace), batch)) < _SMALL_GRAPH
+    return 0 < (size or numbers_recorded(models, batch)) < _SMALL_GRAPH
 
 
 def is_short_text(sources: list[Value], state: Value, trace: Trace) -> bool:

@@ -35,7 +35,7 @@ def models_behind(sources: list[Value], trace: Trace) -> list[Value]:
         homes = list(source.call.callee.homes())
         whole = [each for each in homes if isinstance(each, Network)][-1:]
         restored = [each for each in saved if isinstance(each, Network) and loaded.intersection(homes)]
-        found += whole or restored or homes[:1]
+        found += whole or restored or [source]
     return list(dict.fromkeys(found))
 
 

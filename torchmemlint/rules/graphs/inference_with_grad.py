@@ -237,7 +237,7 @@ class InferenceWithGrad(Rule):
         return (
             (YES if steps.is_around_batches(step) else steps.is_long(step))
             & unless(is_one and not is_large, "each round gives the model a single item")
-            & unless(is_small_graph(sources, self.flow.trace), SMALL_GRAPH)
+            & unless(is_small_graph(sources, self.flow.trace, self.module), SMALL_GRAPH)
             & unless(all(map(_may_be_frozen, sources)), "most of the model may be frozen, and record nothing")
             & unless(self._repeats_training(call, step), "training takes as much memory for the same input")
         )

@@ -139,7 +139,7 @@ class RetainedGraph(Rule):
                 is_followed and not is_in_sight,
                 "the next backward pass may share a part that was not followed",
             )
-            & unless(is_small_graph(live, flow.trace), SMALL_GRAPH)
+            & unless(is_small_graph(live, flow.trace, self.module), SMALL_GRAPH)
             & unless(
                 self._is_dropped_in_time(backward, live, loop),
                 "its total is started afresh before the next forward pass",
