@@ -155,7 +155,8 @@ def _is_a_count(carried: Carried) -> bool:
     """It starts as a number, and only numbers go into it."""
     parts = ingredients(carried.next or carried, carried.loop.start)
     others = (each for each in parts if each is not carried)
-    kinds = Const | Plain | Choice | Tensor
+    # An argument or a setting brings no graph from the loop.
+    kinds = Const | Plain | Choice | Tensor | Input | Member
     are_numbers = all(isinstance(each, kinds) and not each.is_tensor for each in others)
     return type(carried.entry) is Const and are_numbers
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from torchmemlint.analysis.flow.evidence import Evidence
 from torchmemlint.analysis.flow.lineage import is_one_of
@@ -76,7 +76,7 @@ class Graphs:
         self.evidence = Evidence(trace)
         self.modules = Modules(self.evidence, project)
         self.carrying = cache(self._carrying)
-        self._has_weights = cache(has_weights)
+        self.has_weights = cache(partial(has_weights, trace=trace))
         detached = (operation.result for operation in trace.named("detach_"))
         self._cut_in_place = set(reachable(detached, _read_from))
 
@@ -100,7 +100,7 @@ class Graphs:
         ):
             return False
         if isinstance(value, Result) and self.modules.runs(value.call) and self._may_learn(value.call):
-            return self._has_weights(value.call.callee)
+            return self.has_weights(value.call.callee)
         if isinstance(value, Tensor) and (value.effect is Effect.VIEWS or value.name == "grad"):
             return value.name == "grad"
         return any(map(is_trainable, reachable(value.parents, _shown_by)))

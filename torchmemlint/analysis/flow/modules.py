@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torchmemlint.analysis.flow.evidence import Evidence
 from torchmemlint.analysis.flow.lineage import becomes_an_array
 from torchmemlint.analysis.interpret import networks
-from torchmemlint.analysis.values.base import Role, Value
+from torchmemlint.analysis.values.base import Over, Role, Value
 from torchmemlint.analysis.values.data import Call, Const, Input, Item, Member, Plain, Result
 from torchmemlint.analysis.values.objects import Instance, Network
 from torchmemlint.knowledge import conventions, libraries
@@ -75,7 +75,11 @@ class Modules:
 
     def _of_method(self, call: Call, function: ast.AST) -> Verdict:
         owner = call.receiver or call.callee.home
-        if call.method == "forward" or (not call.receiver and isinstance(owner, Network)):
+        if call.method == "forward":
+            # Other things have such a method too, as a hidden Markov model does.
+            is_of_a_library = owner is not None and isinstance(owner.subject, Result) and not is_module(owner)
+            return _UNKNOWN if is_of_a_library and not _has_to_do_with_tensors(call) else _MODULE
+        if not call.receiver and isinstance(owner, Network):
             return _MODULE
         if owner is None or call.method in libraries.GRAPHLESS_METHODS:
             return _UNKNOWN
@@ -161,6 +165,13 @@ def _uses_its_module(method: Scope) -> bool:
 
 def _takes_data(call: Call) -> bool:
     return any(not isinstance(each, Const | Plain) for each in call.arguments.values())
+
+
+def _has_to_do_with_tensors(call: Call) -> bool:
+    given = call.arguments.values()
+    is_given_one = any(each.is_tensor or each.place or each.has_role(Role.TENSOR) for each in given)
+    is_batch = any(loop.over is Over.LOADER for loop in call.site.loops())
+    return is_given_one or is_batch or (call.result is not None and _is_used_as_tensor(call.result))
 
 
 def _is_used_as_tensor(result: Value) -> bool:

@@ -6,7 +6,6 @@ from math import prod
 
 from torchmemlint.analysis.flow.graphs import Graphs
 from torchmemlint.analysis.flow.lineage import SAME_DATA, effect_of
-from torchmemlint.analysis.flow.weights import has_weights
 from torchmemlint.analysis.values.base import Value
 from torchmemlint.analysis.values.data import (
     Alias,
@@ -158,7 +157,11 @@ class Sizes:
     def models_behind(self, value: Value) -> list[Value]:
         """Those whose output it is, or is as large as."""
         calls = (each.call for each in reachable([value], _as_large) if isinstance(each, Result))
-        return [each.callee for each in calls if self._graphs.modules.runs(each) and has_weights(each.callee)]
+        return [
+            each.callee
+            for each in calls
+            if self._graphs.modules.runs(each) and self._graphs.has_weights(each.callee)
+        ]
 
     def is_batch_sized(self, value: Value) -> bool:
         """It is, or holds, a model's output or a part of a step's batch. A loss or a count is not."""

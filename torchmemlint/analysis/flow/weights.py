@@ -7,22 +7,34 @@ from collections.abc import Sequence
 
 from torchmemlint.analysis.flow.modules import is_module
 from torchmemlint.analysis.values.base import Loop, Role, Value
-from torchmemlint.analysis.values.data import Alias, Carried, Choice, Item, Member, Unknown, leaves
+from torchmemlint.analysis.values.data import Alias, Carried, Choice, Input, Item, Member, Unknown, leaves
 from torchmemlint.analysis.values.objects import Class, Container, Instance, Network, Optimizer, Stream
+from torchmemlint.analysis.values.trace import Trace
 from torchmemlint.knowledge.torch_layers import CONTAINERS, WEIGHTED
 from torchmemlint.project.modules import Scope
 from torchmemlint.project.work import reachable, walk
 
+_WITH_WEIGHTS = ("optimizer", "load_state_dict", ".load_state_dict", "torch.load", "state_dict")
 _ADDS_PARTS = frozenset({"add_module", "register_module", "setattr"})
-_MAKES_WEIGHTS = WEIGHTED | {"Parameter"}
 
 
-def has_weights(callee: Value) -> bool:
-    """False only for a module that is known to have none, or for a method or an attribute of one."""
+def has_weights(callee: Value, trace: Trace) -> bool:
+    """For a module, or a method or an attribute of one. A class of the project needs some sign of them."""
     owner = next((each for each in callee.homes() if isinstance(each, Network)), None)
     if owner is None or not owner.cls:
         return getattr(callee, "has_weights", True)
-    return not _MAKES_WEIGHTS.isdisjoint(_called_by(owner)) or bool(weighted_parts(owner))
+    parts = weighted_parts(owner)
+    if owner.is_entry or not WEIGHTED.isdisjoint(_called_by(owner)) or any(map(_surely_has_weights, parts)):
+        return True
+    # Its other parts are not in sight, but the program trains or restores something.
+    return bool(parts) and bool(trace.backwards or trace.named(*_WITH_WEIGHTS))
+
+
+def _surely_has_weights(part: Value) -> bool:
+    if isinstance(part, Network) and part.cls and part.cls.ancestry:
+        has_other_base = any(each != "torch.nn.Module" for each in part.cls.ancestry.external)
+        return has_other_base or not WEIGHTED.isdisjoint(_called_by(part))
+    return isinstance(part, Network | Input) or part.has_role(Role.LEAF)
 
 
 def weighted_parts(module: Value) -> list[Value]:

@@ -2,7 +2,7 @@
 
 The cache holds its keys for as long as the process lives. Every model that was ever passed stays in memory
 with all its weights, however it is deleted elsewhere. Tensors are hashed by identity, so they rarely even
-hit.
+hit. A cache of limited size on a module's own method is a suspect, as most programs build their model once.
 
 ## Bad
 
@@ -30,6 +30,8 @@ def count_weights(model: nn.Module) -> int:
 
 from __future__ import annotations
 
+import math
+
 import libcst as cst
 
 from torchmemlint.analysis.flow.answers import unless
@@ -44,6 +46,8 @@ from torchmemlint.project.modules import Scope
 from torchmemlint.rules.patterns import last_name
 from torchmemlint.rules.rule import FUNCTIONS, Rule
 from torchmemlint.settings import AnalysisOptions
+
+_DEFAULT_SIZE = 128
 
 
 class CacheKeepsModel(Rule):
@@ -67,19 +71,28 @@ class CacheKeepsModel(Rule):
                 case cst.Call(args=[cst.Arg(value=cst.Integer() as size), *_]) if (
                     last_name(decorator) in CACHES
                 ):
-                    self.check(decorator, is_short=size.evaluated_value <= SHORT_WINDOW)
+                    self.check(decorator, size.evaluated_value)
+                case cst.Call(args=[_, *_]) if last_name(decorator) in CACHES:
+                    self.check(decorator, math.inf)
                 case _ if last_name(decorator) in CACHES:
-                    self.check(decorator, is_short=False)
+                    self.check(decorator, _DEFAULT_SIZE if last_name(decorator) == "lru_cache" else math.inf)
 
-    def check(self, cache: cst.BaseExpression, is_short: bool) -> None:
+    def check(self, cache: cst.BaseExpression, size: float) -> None:
         for parameter, key in arguments_of(self.flow.frame).items():
             if held := _held_by(key):
                 self.report(
                     cache,
                     f"this cache is keyed on `{parameter}`, and keeps {held} alive",
-                    when=unless(is_short and key.is_tensor, "it holds only the last few"),
+                    when=unless(size <= SHORT_WINDOW and key.is_tensor, "it holds only the last few")
+                    & unless(
+                        size < math.inf and self._is_a_layer(key), "it matters only if models are built anew"
+                    ),
                 )
                 return
+
+    def _is_a_layer(self, key: Value) -> bool:
+        """The method is a module's own, and such a module is mostly built once."""
+        return key is self.flow.frame.receiver and is_module(key)
 
 
 def _held_by(key: Value) -> str:

@@ -9,7 +9,8 @@ output. Without `eval()`, an output that is only ranked, as by `argmax`, shows i
 collects graphs that training needs, the finding is at the other caller.
 
 Frozen models, saliency maps and attacks are left alone. So are single observations in a loop that steps an
-environment, a call that runs a backward pass itself, and a fallback in the handler of a `no_grad` attempt.
+environment, a call that runs a backward pass or reads `grad_fn`, and a fallback in the handler of a `no_grad`
+attempt.
 
 These are suspects:
 
@@ -199,12 +200,20 @@ class InferenceWithGrad(Rule):
         report.causes.append((GRADIENTS_ON, (step.node if step else flow.scope.node)))
         report.causes += gradients_on(flow, call.site, within=flow.frame)
         report.causes.append((GRADIENTS_ON, report.node))
+        if flow.frame.caller and not returned_by(flow.frame).keys().isdisjoint(sources):
+            # Another caller may train on what this function returns.
+            report.provided = lambda: flow.scope not in flow.needs.collectors
 
     def _differentiates_inside(self, node: cst.Call, call: Call) -> bool:
         """It would raise with gradients off."""
         methods = self.flow.project.methods(call.method) if call.method else ()
         is_seen = bool(self.flow.events(node, Backward, with_callees=True))
-        return is_seen or any(each.trains for each in methods)
+        # A tracer reads the graph itself.
+        functions = (each.frame.scope for each in call.site.stack() if each.frame.scope.parent)
+        is_traced = any(
+            "grad_fn" in inner.uses.attributes for each in functions for inner in each.descendants()
+        )
+        return is_seen or is_traced or any(each.trains for each in methods)
 
     def _has_one_way(self, call: Call) -> Answer:
         """It gets to the model through a helper's methods, and the remedy must suit their overrides too."""
