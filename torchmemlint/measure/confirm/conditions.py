@@ -59,6 +59,7 @@ class Conditions:
         of_uses = self._turning_parts(self._guards_of_uses(statement) - set(self._guards(statement)))
         nearest = sorted(parts | of_uses, key=lambda it: (abs(extent(it)[0] - statement.lineno), extent(it)))
         calls = {part for node in seen for part in _evaluated(node) if self._may_hide_a_condition(part)}
+        calls |= self._switches_in_callbacks
         awaited = {it: self._awaited(it, seen) for it in parts}
         return (
             *(
@@ -76,6 +77,20 @@ class Conditions:
             ),
             *(Condition(extent(it), ast.unparse(it), is_a_use=True) for _, it in self.uses_of(statement)),
         )
+
+    @cached_property
+    def _switches_in_callbacks(self) -> set[ast.AST]:
+        """They may turn gradients on, in a function that is handed on to be called at any step."""
+        named = {it.id for it in self._parents if isinstance(it, ast.Name)}
+        callbacks = (
+            it
+            for it in self._parents
+            if isinstance(it, ast.Lambda)
+            or (isinstance(it, FUNCTIONS) and it.name in named and not self._calls.get(it.name))
+        )
+        calls = (it for each in callbacks for it in ast.walk(each) if isinstance(it, ast.Call))
+        switches = (it for it in calls if _name(it.func) in _SWITCHES)
+        return {it for it in switches if all(getattr(each, "value", True) is not False for each in it.args)}
 
     def uses_of(self, statement: ast.stmt) -> list[tuple[ast.AST, ast.Call]]:
         """The backward passes that its holder's graphs flow into, and the calls that hand them to one.
