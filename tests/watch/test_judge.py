@@ -219,3 +219,10 @@ def test_objects_of_c_are_charged_only_with_what_their_release_gives_back():
 
     assert outcome(replay(handles, heap=lambda step: MB * handles(step).items)) == "leak arrays"
     assert outcome(replay(handles, heap=lambda step: MB * step)) == "native"
+
+
+def test_a_little_native_memory_in_each_epoch_is_not_passed_as_flat():
+    each_epoch = replay(heap=lambda step: 160_000 * (step // 32))
+    once = replay(heap=lambda step: 800_000 * (step > 100))
+    assert watch_words.verdict(each_epoch).startswith("Not judged")
+    assert watch_words.verdict(once).startswith("No leak")

@@ -40,6 +40,11 @@ def is_small_graph(sources: list[Value], trace: Trace, module: Module) -> bool:
     return 0 < (size or numbers_recorded(models, batch)) < _SMALL_GRAPH
 
 
+def is_narrow(model: Value) -> bool:
+    """It records little for a large batch."""
+    return 0 < numbers_recorded([model], None) < _SMALL_GRAPH
+
+
 def is_short_text(sources: list[Value], state: Value, trace: Trace) -> bool:
     """A small model reads tokens, and the graphs of one text are few."""
     models = models_behind(sources, trace)

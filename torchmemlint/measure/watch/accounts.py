@@ -132,6 +132,7 @@ def remainders(
     found = list(_remainders(stretches[-1], judged, least))
     # A wider census that explains no more does not undo what the narrower ones saw.
     slight = _at_one_pace([it for it in balances if it.step <= stretches[-1][-1].step], least)
+    slight = slight or (None if has_leaks else _in_both_halves(stretches[-1], least))
     if slight and not any(it.kind == "native" and not it.on_device for it in found):
         found.append(Remainder("native", False, *slight, is_certain=False))
     return found
@@ -188,6 +189,11 @@ def _at_one_pace(balances: list[Balance], least: float) -> books.Steady | None:
     if rate < least or len(gains) < PARTS or sum(gains) < _DOUBTFUL_AT_ONE_PACE:
         return None
     return None if _meets_new_shapes(balances) else books.Steady(rate, sum(gains))
+
+
+def _in_both_halves(balances: list[Balance], least: float) -> books.Steady | None:
+    """What comes once an epoch keeps no pace between censuses. A library's first use comes only once."""
+    return None if _meets_new_shapes(balances) else books.steady(balances, books.on_the_heap, least, 2)
 
 
 def _far_apart(balances: list[Balance]) -> list[Balance]:

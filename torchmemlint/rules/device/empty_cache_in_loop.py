@@ -4,7 +4,8 @@ It frees no live tensor, so it cures no leak and does not lower the peak. It han
 driver, and the next step has to allocate them again.
 
 Calls between phases, every so many steps, or after an out-of-memory error are left alone. Several calls
-in a loop that has inner loops of steps, as in generating and then training, are suspects.
+in a loop that has inner loops of steps, as in generating and then training, are suspects. So is a call in a
+loop that hands a loader to code that was not followed.
 
 ## Bad
 
@@ -44,10 +45,10 @@ from functools import partial
 
 import libcst as cst
 
-from torchmemlint.analysis.flow.answers import mark, unless
+from torchmemlint.analysis.flow.answers import YES, mark, unless
 from torchmemlint.analysis.flow.lineage import name_of
 from torchmemlint.analysis.flow.questions import Flow
-from torchmemlint.analysis.flow.steps import body_of, during, repetition
+from torchmemlint.analysis.flow.steps import body_of, during, is_loader, repetition
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Test, constant
 from torchmemlint.analysis.values.trace import Operation
@@ -89,6 +90,7 @@ class EmptyCacheInLoop(Rule):
                 node,
                 "`empty_cache()` is called at every step",
                 when=flow.steps.is_long(step)
+                & unless(self._hands_on_a_loader(step), "each round may go through a whole loader")
                 & unless(is_between_phases, "it lies between phases, each of which may be long"),
                 step=step,
                 trail=[repetition(step), mark(site, "the cache is emptied here")],
@@ -106,6 +108,11 @@ class EmptyCacheInLoop(Rule):
         retries = step.source is None and any(hasattr(each, "handlers") for each in body_of(step))
         is_unconditional = all(self._asks_for_a_gpu(guard.test) for guard in site.conditions(step))
         return bool(is_a_step) and is_unconditional and not retries and self.flow.is_own(site)
+
+    def _hands_on_a_loader(self, step: Loop) -> bool:
+        """To code that was not followed, as an epoch's loop does."""
+        given = (each.value for each in during(self.flow.reach.escapes, step))
+        return step.over is not Over.LOADER and any(is_loader(each) == YES for each in given)
 
     def _asks_for_a_gpu(self, test: Value | None) -> bool:
         """As `is_available()` and `device.type == "cuda"` do."""

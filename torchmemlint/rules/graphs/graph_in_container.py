@@ -146,6 +146,13 @@ class GraphInContainer(KeepingRule):
         shown = {each.statement for each in keep.site.stack()}
         stores = (each for each in self.flow.trace.outer_stores if each.site.statement not in shown)
         filling = (each for each in stores if each.cell.owner in graph.live and each.value in graph.live)
+        # To detach a loss before its backward pass would stop the training.
+        later = self.flow.reach.first_backward
+        filling = (
+            each
+            for each in filling
+            if each.value not in later or later[each.value].site.time < each.site.time
+        )
         return [mark(each.site, "the tensor to detach is stored here") for each in filling]
 
     def _other_members_kept(self, keep: Keep, graph: Graph) -> list[Mark]:

@@ -228,7 +228,7 @@ class KeepingRule(Rule):
             ask_callers=graph.fate in (Fate.KEPT, Fate.OF_WEIGHTS, Fate.UNSEEN),
         )
         report.causes, report.assumption = [statement], graph.assumption
-        if graph.fate is Fate.KEPT:
+        if graph.fate in (Fate.KEPT, Fate.OF_WEIGHTS):
             # If one caller backpropagates what this keeps, the fault is that of another: see TML106.
             report.provided = lambda: not flow.needs.is_kept_for_training(keep, graph)
         # An outer loop that only takes over what this one has piled up has no fault of its own.

@@ -2,7 +2,8 @@
 
 The loader is there because the data set does not fit in one batch. This call needs the activations for all
 of it at once, even under `no_grad`. Data sets known to have fewer than 10,000 rows are left alone, and
-a model that is one linear layer is a suspect.
+a model that is one linear layer is a suspect. So is a [small model](../analysis.md#small-models) on a data
+set of unknown size.
 
 ## Bad
 
@@ -35,6 +36,7 @@ from __future__ import annotations
 
 import libcst as cst
 
+from torchmemlint.analysis.flow.activations import is_narrow
 from torchmemlint.analysis.flow.answers import mark, unless
 from torchmemlint.analysis.flow.lineage import SAME_DATA, effect_of, name_of
 from torchmemlint.analysis.flow.questions import Flow
@@ -73,9 +75,9 @@ class UnbatchedForward(Rule):
                 loaders = self._loaders_of(_original(tensor))
                 loaders = [each for each in loaders if not self._serves_another_model(each, call)]
                 if loaders and all(_batches(each, tensor) for each in loaders):
-                    self.check(node, call, loaders[-1])
+                    self.check(node, call, loaders[-1], rows=(shape_of(tensor) or (None,))[0])
 
-    def check(self, node: cst.Call, call: Call, loader: Operation) -> None:
+    def check(self, node: cst.Call, call: Call, loader: Operation, rows: int | None) -> None:
         kinds = [getattr(each, "layer", "") for each in parts_of(call.callee)]
         report = self.report(
             node,
@@ -83,7 +85,8 @@ class UnbatchedForward(Rule):
             when=unless(
                 kinds in (["Linear"], ["Sequential", "Linear"]),
                 "the model is one linear layer, which allocates only its output",
-            ),
+            )
+            & unless(rows is None and is_narrow(call.callee), "the model is small, and the data set may be"),
             trail=[mark(loader.site, "the same tensor is batched here")],
             rests_on=filter(None, [call.result]),
             ask_callers=True,
