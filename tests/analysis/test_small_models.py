@@ -159,3 +159,12 @@ def fit(model, loader, optimizer):
     (tmp_path / "helper.py").write_text(helper)
     (tmp_path / "demo.py").write_text("from helper import fit\n" + use)
     assert [each.code for each in check(helper, tmp_path / "helper.py")] == ["TML105"]
+
+
+@pytest.mark.parametrize(
+    "saving", ["torch.save()", "torch.save(f='a.pt', obj=model)", "torch.save(model, 'a.pt')"]
+)
+def test_a_model_that_is_read_back_has_the_size_of_the_one_saved(saving):
+    model = MODEL.format(layers="nn.Linear(32, 4)") + f"import torch\n{saving}\nmodel = torch.load('a.pt')\n"
+    (finding,) = check(model + EVALUATION.format(batch=16), suspects=True)
+    assert bool(finding.suspect) == ("model" in saving)

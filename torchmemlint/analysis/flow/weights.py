@@ -32,8 +32,7 @@ def has_weights(callee: Value, trace: Trace) -> bool:
 
 def _surely_has_weights(part: Value) -> bool:
     if isinstance(part, Network) and part.cls and part.cls.ancestry:
-        has_other_base = any(each != "torch.nn.Module" for each in part.cls.ancestry.external)
-        return has_other_base or not WEIGHTED.isdisjoint(_called_by(part))
+        return _has_other_base(part) or not WEIGHTED.isdisjoint(_called_by(part))
     return isinstance(part, Network | Input) or part.has_role(Role.LEAF)
 
 
@@ -61,8 +60,9 @@ def _is_told(value: Value) -> bool:
 
 def _may_be_weighted(part: Value) -> bool:
     if isinstance(part, Network) and part.cls and part.cls.ancestry:
-        has_other_base = any(each != "torch.nn.Module" for each in part.cls.ancestry.external)
-        return bool(part.construct or part.is_entry or has_other_base or _ADDS_PARTS & _called_by(part))
+        return bool(
+            part.construct or part.is_entry or _has_other_base(part) or _ADDS_PARTS & _called_by(part)
+        )
     if isinstance(part, Network):
         return part.has_weights and part.layer not in CONTAINERS
     if isinstance(part, Member) and isinstance(part.home, Class):
@@ -71,6 +71,11 @@ def _may_be_weighted(part: Value) -> bool:
         # A method that was not followed.
         return not any(part.key in each.locals for each in _classes(part.home))
     return part.has_role(Role.LEAF) or (isinstance(part, Unknown) and not isinstance(part, Carried))
+
+
+def _has_other_base(module: Network) -> bool:
+    known = module.cls and module.cls.ancestry
+    return any(each != "torch.nn.Module" for each in (known.external if known else ()))
 
 
 def _classes(instance: Instance) -> list[Scope]:

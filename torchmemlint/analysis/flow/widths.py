@@ -29,7 +29,7 @@ _WIDTHS = {
 def models_behind(sources: list[Value], trace: Trace) -> list[Value]:
     """The whole models that give those outputs. One that is read from a file is the one that was saved."""
     loaded = {each.result for each in trace.named("torch.load")}
-    saved = [each.arguments.values()[0].subject for each in trace.named("torch.save")]
+    saved = [each.subject for call in trace.named("torch.save") if (each := call.arguments.get(0, "obj"))]
     found: list[Value] = []
     for source in (each for each in sources if isinstance(each, Result)):
         homes = list(source.call.callee.homes())
