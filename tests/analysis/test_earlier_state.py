@@ -177,3 +177,28 @@ def test_a_record_whose_set_up_is_put_off_still_has_what_that_gives_it(tmp_path)
     step = "for x in loader:\n    if log.is_on:\n        log.outputs.append(model(x))"
     main.write_text(f"{START.partition('kept')[0]}from records import Log\nlog = Log()\n{step}")
     assert [finding.code for finding in check(main.read_text(), main)] == ["TML102"]
+
+
+STATISTIC = """\
+import torch
+class Centre(torch.nn.Module):
+    def __init__(self, tracks, resets):
+        super().__init__()
+        self.tracks, self.resets = tracks, resets
+        self.register_buffer("mean", torch.zeros(4))
+    def forward(self, x):
+        if {}:
+            self.mean = self.mean.detach()
+        if self.training and self.tracks:
+            self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+        return x
+"""
+
+
+@pytest.mark.parametrize("condition", ["self.training and self.tracks", "self.training and self.resets"])
+def test_a_condition_that_is_written_twice_has_one_answer(condition):
+    exec(text := STATISTIC.format(condition), names := {})
+    centre, first = names["Centre"](True, False), torch.ones(1, 4, requires_grad=True)
+    centre(first), centre(torch.ones(1, 4, requires_grad=True))
+    centre.mean.sum().backward()
+    assert codes(text) == ["TML103"] * (first.grad is not None)

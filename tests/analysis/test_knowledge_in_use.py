@@ -290,7 +290,12 @@ def test_a_loaded_adapter_is_frozen_or_else_in_training_mode(pretrained, is_trai
 
 # torchvision is not among the test dependencies, so the programs are only checked.
 @pytest.mark.parametrize(
-    ("made", "codes"), [("resnet18()", ["TML102"]), ("ResNet18_Weights.DEFAULT.transforms()", [])]
+    ("made", "codes"),
+    [
+        ("resnet18()", ["TML102"]),
+        ("ResNet18_Weights.DEFAULT.transforms()", []),
+        ("Weights(url, resize, {}).transforms", []),
+    ],
 )
 def test_the_transforms_of_weights_have_no_parameters(made, codes):
     setup = f"import torchvision\nstage = torchvision.models.{made}"

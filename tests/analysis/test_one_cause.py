@@ -33,3 +33,32 @@ def split(model, rows):
     return loader, positive, rows[model(rows) < 0]
 """)
     assert finding.code == "TML303" and "and again here" in [each.label for each in finding.trail]
+
+
+def test_the_parts_of_one_holder_are_one_finding():
+    [finding] = check("""
+import torch
+def embed(first, second, loader, table):
+    first.eval(), second.eval()
+    table = (torch.zeros(100, 4), torch.zeros(100, 4))
+    for x, rows in torch.utils.data.DataLoader(loader):
+        table[0][rows] = first(x)
+        table[1][rows] = second(x)
+    print(table)
+""")
+    assert {7, 8} <= {each.span.line for each in finding.trail}
+
+
+def test_one_fix_moves_all_that_a_loop_piles_up_on_the_device():
+    [finding] = check("""
+import torch
+@torch.no_grad()
+def encode(encoder, decoder, loader):
+    encoder.eval(), decoder.eval()
+    codes, images = [], []
+    for x in torch.utils.data.DataLoader(loader):
+        codes.append(encoder(x.cuda()))
+        images.append(decoder(x.cuda()))
+    return torch.cat(codes).cpu(), torch.cat(images).cpu()
+""")
+    assert finding.code == "TML204" and len(finding.fix.edits) == 2

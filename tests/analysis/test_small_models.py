@@ -26,7 +26,8 @@ def layers_of(dice):
     layers, channels, side = [], 3, 32
     for _ in range(dice.randrange(4)):
         wider, stride = dice.choice([4, 16, 64]), dice.choice([1, 1, 2])
-        layers += [f"nn.Conv2d({channels}, {wider}, 3, {stride}, 1)", "nn.ReLU()"]
+        written = (stride, stride) if channels > 3 else stride
+        layers += [f"nn.Conv2d({channels}, {wider}, 3, {written}, 1)", "nn.ReLU()"]
         channels, side = wider, side // stride
         if dice.random() < 0.3:
             layers.append(f"nn.BatchNorm2d({channels})")

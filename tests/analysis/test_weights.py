@@ -9,7 +9,7 @@ model = torch.nn.Linear(4, 4)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 kept = {}
 for x in torch.utils.data.DataLoader(torch.randn(STEPS, 4)):
-    model(x).sum().backward()
+    model(x.requires_grad_()).sum().backward()
     optimizer.step()
     {}
 """
@@ -41,6 +41,8 @@ def nodes(text, steps):
         ("[]", "kept.append(torch.cat([each.flatten() for each in model.parameters()]))"),
         ("[]", "kept.append(torch.cat([each.data.flatten() for each in model.parameters()]))"),
         ("[]", "kept.append(torch.cat([each.grad.flatten() for each in model.parameters()]))"),
+        ("[]; model.requires_grad_(False)", "kept.append(parameters_to_vector(model.parameters()))"),
+        ("[]; model.bias.requires_grad_(False)", "kept.append(parameters_to_vector(model.parameters()))"),
         ("[]", CALL.format("dict(model.named_parameters())")),
         ("[]", CALL.format("{name: each.detach() for name, each in model.named_parameters()}")),
     ],

@@ -12,7 +12,7 @@ from torchmemlint.analysis.flow.steps import streams_in
 from torchmemlint.analysis.flow.widths import LARGE_BATCH, models_behind, numbers_recorded, reads_tokens
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Call, Item, Result, Tensor, integer
-from torchmemlint.analysis.values.objects import External, Network, Stream
+from torchmemlint.analysis.values.objects import Container, External, Network, Stream
 from torchmemlint.analysis.values.trace import Trace
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.knowledge.libraries import vision
@@ -89,13 +89,19 @@ def _outputs_for_one_item(outputs: list[Result], pixels: int) -> int:
         if stage.cls or stage.layer in layers.CONTAINERS or not stage.has_weights:
             continue
         if stage.layer == "Conv2d":
-            pixels //= (integer(stage.arguments.get(3, "stride")) or 1) ** 2
+            pixels //= _area(stage.arguments.get(3, "stride"))
         if stage.layer not in layers.NORMALISATIONS:
             size = _output_size(stage, pixels)
             if not size * repeats:
                 return 0
         total += size * repeats
     return total
+
+
+def _area(sides: Value | None) -> int:
+    """Of a square, or of a pair of sides. What is not known counts as 1."""
+    pair = [each.value for each in sides.cells.values()] if isinstance(sides, Container) else [sides, sides]
+    return prod(integer(each) or 1 for each in pair)
 
 
 def _output_size(layer: Network, pixels: int) -> int:

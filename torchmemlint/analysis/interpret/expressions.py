@@ -119,6 +119,7 @@ def _boolean(m: Machine, node: ast.BoolOp) -> Value:
     ):
         return m.join(open_parts, node)
     test = Test(m.here(node), "all" if is_and else "any", tuple(open_parts))
+    test.key = m.conditions.setdefault((test.kind, *map(branches.key_of, open_parts)), test)
     if not is_and:
         test.period = min((each.period for each in open_parts if each.period), default=None)
     return test

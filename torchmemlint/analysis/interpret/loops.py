@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from torchmemlint.analysis.interpret import branches, generators, heap, objects
+from torchmemlint.analysis.interpret import branches, generators, heap, networks, objects
 from torchmemlint.analysis.interpret.machine import Exit, Machine
 from torchmemlint.analysis.interpret.rounds import Round
 from torchmemlint.analysis.interpret.views import view
@@ -352,10 +352,14 @@ def _item_of_stream(m: Machine, stream: Stream, node: ast.AST, loop: Loop | None
         return heap.sequence(m, "tuple", [any_key(m, table, node), heap.load_any(m, table, node)], node)
     if stream.kind in ("loader", "weights", "modules"):
         item = Item(m.here(node), stream, loop)
-        if stream.kind != "loader":
-            item.take_role(Role.LEAF if stream.kind == "weights" else Role.MODULE)
-            item.home = stream if stream.kind == "weights" else stream.parents[0]
-            item.is_tensor = stream.kind == "weights"
+        if stream.kind == "modules":
+            item.take_role(Role.MODULE)
+            item.home = stream.parents[0]
+        elif stream.kind == "weights":
+            item.take_role(
+                Role.FORMER_LEAF if networks.may_be_all_frozen(m, stream.parents[0]) else Role.LEAF
+            )
+            item.home, item.is_tensor = stream, True
         return item
     items = [item_of(m, parent, node, loop) for parent in stream.parents]
     if isinstance(stream, Lazy):

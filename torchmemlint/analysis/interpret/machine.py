@@ -80,6 +80,8 @@ class Machine(ABC):
         self.running: dict[Scope, int] = defaultdict(int)
         self.closures: list[tuple[Function, Value | None]] = []
         self.hooks: dict[Value, list[ForwardHook]] = {}
+        # A compound condition that is written twice has one key.
+        self.conditions: dict[Hashable, Test] = {}
         self.caches: dict[Scope, Container] = {}
         self.summaries: dict[Hashable, Callable[[Arguments, ast.AST], Value]] = {}
         # Counts what a call does besides giving a result.

@@ -55,6 +55,11 @@ def state(module: Value, key: Hashable) -> Value | None:
     return max(cells, key=lambda cell: cell.written).value if cells else None
 
 
+def may_be_all_frozen(m: Machine, module: Value) -> bool:
+    frozen = state(module, FROZEN)
+    return frozen is not None and any(map(m.truth, leaves(m.refine(frozen))))
+
+
 def build(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Network:
     given = [
         each

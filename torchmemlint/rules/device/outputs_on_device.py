@@ -5,7 +5,7 @@ as it is made needs none. Scalars and class indices are small, and are left alon
 
 It is a suspect if the model ends in a linear layer under 256 wide, or if the outputs are only saved. So are
 the class scores of anything but a language model: what comes from `softmax`, `sigmoid` or `.logits`, or
-goes to `argmax`.
+goes to `argmax`. All that one loop piles up is one finding.
 
 ## Bad
 
@@ -105,7 +105,8 @@ class OutputsOnDevice(CollectingRule):
             fix=partial(_move, output=piece.expression) if piece.expression else None,
             ask_callers=True,
         )
-        report.causes = [(self.code, step.node, self.named(piece))]
+        report.causes = [(self.code, step.node)]
+        report.aside, report.is_part_of_the_fix = "outputs are kept here too", True
         return report
 
     def _are_class_scores(self, keep: Keep, use: Value, models: list[Value]) -> bool:

@@ -16,7 +16,7 @@ These are suspects:
 
 - A call outside any loop, unless a function makes it to a language model.
 - A batch of one, in a loop that goes through no data.
-- A call that repeats the training step's own, with the same input.
+- A call in a training step, to the model that the step has just trained.
 - A [small model](../analysis.md#small-models), or one that may be frozen in part.
 - A call that gets to the model through a helper's method, if other classes define that method too.
 - Any call in a project with a module that differentiates in eval mode, as a force field does.
@@ -248,20 +248,16 @@ class InferenceWithGrad(Rule):
             & unless(is_one and not is_large, "each round gives the model a single item")
             & unless(is_small_graph(sources, self.flow.trace, self.module), SMALL_GRAPH)
             & unless(all(map(_may_be_frozen, sources)), "most of the model may be frozen, and record nothing")
-            & unless(self._repeats_training(call, step), "training takes as much memory for the same input")
+            & unless(self._repeats_training(call, step), "the loop's own training takes as much memory")
         )
 
     def _repeats_training(self, call: Call, step: Loop) -> bool:
-        """A backward pass has just freed the graph of the very same call."""
-        given = [each.subject for each in call.arguments.values()]
+        """A backward pass of this very step has just freed the same model's graph."""
         for earlier in self.flow.steps.calls_in(step.start, call.site.time - 1):
-            is_same = (
-                earlier.callee is call.callee
-                and [each.subject for each in earlier.arguments.values()] == given
-            )
-            backward = is_same and self.flow.reach.first_backward.get(earlier.result or call.callee)
-            if backward and backward.site.time < call.site.time:
-                return True
+            if earlier.callee is call.callee and self.flow.steps.of(earlier.site) is step:
+                backward = self.flow.reach.first_backward.get(earlier.result or call.callee)
+                if backward and backward.site.time < call.site.time:
+                    return True
         return False
 
     def check_helper(self, node: cst.Call, keep: Keep, graph: Graph) -> None:

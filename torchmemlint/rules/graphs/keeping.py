@@ -263,8 +263,8 @@ class KeepingRule(Rule):
             for source in graph.sources:
                 calls = (each.node for each in source.site.stack() if each.time > loop.start)
                 yield graph.fate, loop.node, *calls
-        if holder and dotted(holder) not in ("", "self"):
-            yield graph.fate, flow.leaks.loops[keep.site][-1].node, flow.scope, dotted(holder)
+        if holder and dotted(_unindexed(holder)) not in ("", "self"):
+            yield graph.fate, flow.leaks.loops[keep.site][-1].node, flow.scope, dotted(_unindexed(holder))
         # In a search, a sampler or a recurrent module, all that is kept hangs on one graph.
         is_one_sequence = graph.fate is Fate.KEPT and flow.steps.kind(loop) < Step.BATCHES
         if is_one_sequence or graph.fate is Fate.UNSEEN:
@@ -405,6 +405,12 @@ class KeepingRule(Rule):
         )
         is_lookup = isinstance(term, cst.Name | cst.Attribute | cst.Subscript) and not is_computed
         return is_lookup and self.module.binds_torch(self.flow.scope)
+
+
+def _unindexed(holder: cst.CSTNode) -> cst.CSTNode:
+    while isinstance(holder, cst.Subscript):
+        holder = holder.value
+    return holder
 
 
 def _is_weight_behind(value: Value, graph: Graph) -> bool:
