@@ -9,7 +9,7 @@ from math import prod
 from torchmemlint.analysis.flow.lineage import earlier_forms, members, name_of, new_tensors_in
 from torchmemlint.analysis.flow.sizes import parts_of, shape_of
 from torchmemlint.analysis.flow.steps import streams_in
-from torchmemlint.analysis.flow.widths import LARGE_BATCH, models_behind, numbers_recorded, reads_tokens
+from torchmemlint.analysis.flow.widths import LARGE_BATCH, numbers_recorded, reads_tokens, whole_models
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Call, Item, Result, Tensor, integer
 from torchmemlint.analysis.values.objects import Container, External, Network, Stream
@@ -30,7 +30,7 @@ _POOLED = 4
 def is_small_graph(sources: list[Value], trace: Trace, module: Module) -> bool:
     """`sources` are the outputs of the layers that record it, and `module` is the checked file."""
     outputs = sorted((each for each in sources if isinstance(each, Result)), key=lambda each: each.born)
-    models = models_behind(sources, trace)
+    models = whole_models(sources, trace)
     # A helper that another file gives a small model may serve large ones too.
     if not outputs or any(each.site.frame.scope.module is not module for each in models):
         return False
@@ -47,7 +47,7 @@ def is_narrow(model: Value) -> bool:
 
 def is_short_text(sources: list[Value], state: Value, trace: Trace) -> bool:
     """A small model reads tokens, and the graphs of one text are few."""
-    models = models_behind(sources, trace)
+    models = whole_models(sources, trace)
     return reads_tokens(models) and 0 < numbers_recorded(models, batch_of(state)) < _SMALL_GRAPH
 
 

@@ -70,27 +70,17 @@ def elements_of(value: Value) -> int | None:
     return None if shape is None or None in shape else prod(size or 0 for size in shape)
 
 
-def _settings_of(layer: Network) -> dict[str, Value]:
-    names = SIZINGS[layer.layer].arguments if layer.layer in SIZINGS else ()
-    return dict(zip(names, layer.arguments.positional, strict=False)) | layer.arguments.keywords
-
-
 def sizes_of(layer: Network) -> dict[str, int]:
-    """Those of its arguments that are known numbers."""
-    return {
-        name: size for name, value in _settings_of(layer).items() if isinstance(size := constant(value), int)
-    }
+    """Those of its arguments that are known numbers. None are, if one that makes it smaller is not."""
+    names = SIZINGS[layer.layer].arguments if layer.layer in SIZINGS else ()
+    given = dict(zip(names, layer.arguments.positional, strict=False)) | layer.arguments.keywords
+    sizes = {name: size for name, value in given.items() if isinstance(size := constant(value), int)}
+    return {} if (given.keys() - sizes.keys()) & {"groups", "proj_size"} else sizes
 
 
 def weights_of_layer(layer: Network) -> int | None:
-    sizing, given, sizes = SIZINGS.get(layer.layer), _settings_of(layer), sizes_of(layer)
-    if sizing is None:
-        return None
-    # These make a layer smaller, so they must be known if they are given.
-    if any(name in given and name not in sizes for name in ("groups", "proj_size")):
-        return None
     try:
-        return sizing.count(sizes)
+        return SIZINGS[layer.layer].count(sizes_of(layer))
     except KeyError:
         return None
 

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 from torchmemlint.analysis.flow.modules import is_module
 from torchmemlint.analysis.values.base import Loop, Role, Value
-from torchmemlint.analysis.values.data import Alias, Carried, Choice, Input, Item, Member, Unknown, leaves
+from torchmemlint.analysis.values.data import Alias, Carried, Input, Item, Member, Unknown, leaves
 from torchmemlint.analysis.values.objects import Class, Container, Instance, Network, Optimizer, Stream
+from torchmemlint.analysis.values.parts import is_weighted, parts_in
 from torchmemlint.analysis.values.trace import Trace
-from torchmemlint.knowledge.torch_layers import CONTAINERS, WEIGHTED
+from torchmemlint.knowledge.torch_layers import WEIGHTED
 from torchmemlint.project.modules import Scope
 from torchmemlint.project.work import reachable, walk
 
@@ -42,15 +43,11 @@ def weighted_parts(module: Value) -> list[Value]:
 
 
 def _inside(part: Value) -> Sequence[Value]:
-    if isinstance(part, Instance):
-        used = _called_by(part) | {name for cls in _classes(part) for name, _ in cls.attribute_calls}
-        cells = (each for each in part.cells.values() if isinstance(each.key, str) and each.key != "forward")
-        kept = (each.value for each in cells if each.value and (each.key in used or _is_told(each.value)))
-        is_a_row = isinstance(part, Network) and part.layer in CONTAINERS
-        return [*(kept if part.cls or is_a_row else ()), *(part.parents if is_a_row else ())]
-    if isinstance(part, Container):
-        return part.members()
-    return part.parents if isinstance(part, Choice | Alias | Carried) else ()
+    """An attribute that nothing calls, and that does not show what it is, is a setting."""
+    if not isinstance(part, Instance):
+        return parts_in(part)
+    used = _called_by(part) | {name for cls in _classes(part) for name, _ in cls.attribute_calls}
+    return parts_in(part, lambda name, value: name in used or _is_told(value))
 
 
 def _is_told(value: Value) -> bool:
@@ -64,7 +61,7 @@ def _may_be_weighted(part: Value) -> bool:
             part.construct or part.is_entry or _has_other_base(part) or _ADDS_PARTS & _called_by(part)
         )
     if isinstance(part, Network):
-        return part.has_weights and part.layer not in CONTAINERS
+        return is_weighted(part)
     if isinstance(part, Member) and isinstance(part.home, Class):
         return False
     if isinstance(part, Member) and isinstance(part.home, Instance) and not part.home.is_entry:

@@ -26,7 +26,7 @@ _WIDTHS = {
 }
 
 
-def models_behind(sources: list[Value], trace: Trace) -> list[Value]:
+def whole_models(sources: list[Value], trace: Trace) -> list[Value]:
     """The whole models that give those outputs. One that is read from a file is the one that was saved."""
     loaded = {each.result for each in trace.named("torch.load")}
     saved = [each.subject for call in trace.named("torch.save") if (each := call.arguments.get(0, "obj"))]

@@ -31,6 +31,7 @@ from torchmemlint.analysis.values.objects import (
     Stream,
     StreamKind,
 )
+from torchmemlint.analysis.values.parts import is_weighted, parts_in
 from torchmemlint.analysis.values.trace import Move
 from torchmemlint.knowledge import libraries
 from torchmemlint.knowledge import torch_layers as layers
@@ -116,20 +117,12 @@ def begin_call(m: Machine, callee: Value, arguments: Arguments, node: ast.AST) -
 def _complete(m: Machine, network: Network) -> None:
     """Construct all the parts of this file's model, for their sizes. Of another, until one shows weights."""
     is_own = network.cls is not None and network.cls.scope.module is m.project.main
-
-    def parts(value: Value) -> list[Value]:
-        if isinstance(value, Network):
-            value.is_complete = True
-            m.finish_construction(value)
-            return [*value.parents, *filter(None, (cell.value for cell in list(value.cells.values())))]
-        return value.members() if isinstance(value, Container) else []
-
-    for part in reachable(list[Value]([network]), parts):
-        has_weights = part.has_role(Role.LEAF) or (
-            isinstance(part, Network) and part.has_weights and not part.cls
-        )
-        if has_weights and not is_own:
+    for part in reachable(list[Value]([network]), parts_in):
+        if is_weighted(part) and not is_own:
             return
+        if isinstance(part, Network):
+            part.is_complete = True
+            m.finish_construction(part)
 
 
 def result_of(m: Machine, call: Call, node: ast.AST) -> Result:
