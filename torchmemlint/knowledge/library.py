@@ -58,6 +58,8 @@ class Library:
     # By the last name of a base class.
     hooks: Mapping[str, Mapping[str, Hook]] = field(default_factory=dict)
     driver: Driver | None = None
+    # Its functions that apply a function to each tensor in nested containers, with the positions of the two.
+    tree_maps: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     # Methods, whatever they are called on, that run backward() on their argument; that give it back; that
     # give back a tensor with its graph; that run a model with gradients off; and that step an environment.
     backward_methods: frozenset[str] = frozenset()

@@ -66,14 +66,8 @@ TYPES_OF_KIND = {
     "dict": words("dict Dict Mapping MutableMapping OrderedDict Iterable"),
 }
 KNOWN_TYPES = TENSOR_TYPES.union(NUMBER_TYPES, *TYPES_OF_KIND.values()) - {"Iterable"}
-# Functions of torch, Lightning and Accelerate that apply a function to each tensor in nested containers, by
-# the positions of the function and of the containers.
-TREE_MAPS = {
-    "tree_map": (0, 1),
-    "tree_map_only": (1, 2),
-    "apply_to_collection": (2, 0),
-    "recursively_apply": (0, 1),
-}
+# These choose another function to call, by the type of the first argument.
+DISPATCHERS = words("functools.singledispatch functools.singledispatchmethod")
 CACHES = words("lru_cache cache")
 
 

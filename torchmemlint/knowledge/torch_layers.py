@@ -78,11 +78,9 @@ GRAPH_PACKAGES = ("torch_geometric.nn.", "torch_geometric_temporal.nn.", "dgl.nn
 POOLING = words("AvgPool2d MaxPool2d avg_pool2d max_pool2d")
 CONTAINERS = frozenset({"ModuleDict", "ModuleList", "Sequential"})
 RETURN_TUPLES = words("AdaptiveLogSoftmaxWithLoss GRU LSTM LSTMCell MultiheadAttention RNN")
-# Wrappers that stand for the module that they are given.
-WRAPPERS = words(
-    """DataParallel DistributedDataParallel FullyShardedDataParallel compile convert_sync_batchnorm script
-    spectral_norm weight_norm"""
-)
+# Wrappers that stand for the module that they are given. The first kind has it in this attribute.
+PARALLEL = dict.fromkeys(words("DataParallel DistributedDataParallel FullyShardedDataParallel"), "module")
+WRAPPERS = words("compile convert_sync_batchnorm script spectral_norm weight_norm").union(PARALLEL)
 
 # Methods that only a module has, so that whatever they are called on is one.
 MODULE_METHODS = words(
@@ -92,8 +90,10 @@ MODULE_METHODS = words(
 # What a module's methods give one by one.
 WEIGHT_METHODS = frozenset({"parameters", "named_parameters"})
 PART_METHODS = frozenset({"modules", "named_modules", "children", "named_children"})
+# Any module gives its parts by name through this attribute, as a `ModuleDict` does itself.
+TABLE_OF_PARTS = "_modules"
 # What a `ModuleDict` calls them, and the builtins that the containers of weights stand for.
-DICT_METHODS = {"values": "children", "items": "named_children"}
+DICT_METHODS = {"values": "children", "items": "named_children", "get": "get_submodule"}
 WEIGHT_CONTAINERS = {"ParameterList": "builtins.list", "ParameterDict": "builtins.dict"}
 HOOK_METHODS = words(
     """register_backward_hook register_forward_hook register_forward_pre_hook register_full_backward_hook

@@ -195,3 +195,5 @@ QUIET_PREFIXES = (
 # The error that a full device raises, and the words of its message.
 OUT_OF_MEMORY_ERROR = "OutOfMemoryError"
 OUT_OF_MEMORY_MESSAGE = re.compile("out of memory|OutOfMemoryError", re.IGNORECASE)
+# What a total or a state that is a tensor usually begins as.
+ZEROS = words("new_zeros tensor zeros zeros_like")

@@ -6,9 +6,8 @@ from collections.abc import Hashable, Iterator
 from functools import cache
 
 from torchmemlint.analysis.flow.lineage import ingredients
-from torchmemlint.analysis.values.base import Link, Role, Value
+from torchmemlint.analysis.values.base import ANY, Link, Role, Value
 from torchmemlint.analysis.values.data import (
-    ANY,
     Alias,
     Call,
     Carried,

@@ -11,9 +11,8 @@ from torchmemlint.analysis.flow.lineage import is_one_of
 from torchmemlint.analysis.flow.modules import Kind, Modules
 from torchmemlint.analysis.flow.weights import has_weights
 from torchmemlint.analysis.interpret import networks
-from torchmemlint.analysis.values.base import Link, Loop, Role, Site, Value
+from torchmemlint.analysis.values.base import ANY, Link, Loop, Role, Site, Value
 from torchmemlint.analysis.values.data import (
-    ANY,
     Alias,
     Blend,
     Call,

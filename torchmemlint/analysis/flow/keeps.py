@@ -6,19 +6,22 @@ whatever joins that chain stays for as long as the loop runs.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+import ast
+from collections.abc import Hashable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torchmemlint.analysis.flow.graphs import Chain, Graphs, held_by_whole
-from torchmemlint.analysis.flow.steps import Steps, varies
-from torchmemlint.analysis.values.base import Cell, Loop, Site, Value
+from torchmemlint.analysis.flow.steps import Steps, during, varies
+from torchmemlint.analysis.values.base import ANY, REST, Cell, Guard, Loop, Site, Value
 from torchmemlint.analysis.values.data import (
     Alias,
     Carried,
     Choice,
     Const,
     Counter,
+    Member,
     Plain,
     Tensor,
     Test,
@@ -26,9 +29,20 @@ from torchmemlint.analysis.values.data import (
 )
 from torchmemlint.analysis.values.entries import SHORT_WINDOW, Addition, Window
 from torchmemlint.analysis.values.objects import Network
-from torchmemlint.analysis.values.trace import Store, Trace
+from torchmemlint.analysis.values.trace import Drop, Store, Trace
 from torchmemlint.knowledge.torch_operations import Effect
 from torchmemlint.project.work import reachable
+
+_EACH_ROUND = ("each round",)
+
+
+class Reset(NamedTuple):
+    """Some rounds start a chain afresh."""
+
+    # Of the condition that picks them.
+    key: Hashable
+    # What takes the chain's place, as far as that is known.
+    others: Sequence[Value] = ()
 
 
 @dataclass(eq=False)
@@ -46,6 +60,7 @@ class Keep:
     addition: Addition | None = None
     # It is the total's first value. If that has a graph, so has each later one, whatever is added.
     is_seed: bool = False
+    resets: list[Reset] = field(default_factory=list)
 
     @property
     def owners(self) -> list[Value]:
@@ -82,12 +97,6 @@ class Keep:
         cells = instance.cells.values() if instance in owners else ()
         return next((str(cell.key) for cell in cells if cell.value and cell.value.subject in owners), "")
 
-    def resets(self) -> Iterator[tuple[Choice, list[Value]]]:
-        """The choices on the chain that may take something else, each with those other options."""
-        for choice in self.chain:
-            if isinstance(choice, Choice) and not self.chain.issuperset(choice.parents):
-                yield choice, [each for each in choice.parents if each not in self.chain]
-
 
 def keeps_in(trace: Trace, graphs: Graphs, steps: Steps) -> list[Keep]:
     """Each such place, once for each loop that it accumulates in, from the innermost outwards."""
@@ -97,8 +106,54 @@ def keeps_in(trace: Trace, graphs: Graphs, steps: Steps) -> list[Keep]:
         found += filter(None, (_by_store(graphs, steps, store, loop) for loop in loops))
     for loop in trace.loops[::-1]:
         found += _by_additions(trace, graphs, steps, loop)
+    for keep in found:
+        keep.resets = [*_choices_on(keep.chain), *_drops_of(trace, keep)]
     found = [each for each in found if not _is_bounded(trace, each)]
     return sorted([*found, *(seed for keep in found for seed in _seeds(trace, keep))], key=_order)
+
+
+def _choices_on(chain: Chain) -> Iterator[Reset]:
+    for choice in chain:
+        if isinstance(choice, Choice) and not chain.issuperset(choice.parents):
+            yield Reset(choice.key, [each for each in choice.parents if each not in chain])
+
+
+def _drops_of(trace: Trace, keep: Keep) -> Iterator[Reset]:
+    """Each time that a round drops an entry which may be the cell, or an object that has it."""
+    cell = keep.carried.cell
+    owners = list(cell.owner.homes()) if isinstance(cell.owner, Value) else []
+    keys = (each.key if isinstance(each, Member) else each.slot for each in owners)
+    slots = dict(zip(owners, [cell.key, *keys], strict=False))
+    for drop in during(trace.drops, keep.loop) if owners else ():
+        if not _may_hit(drop, slots.get(drop.holder, REST)):
+            continue
+        decided = keep.site.context.decided
+        guards = drop.site.context.guards[len(keep.loop.guards) :]
+        own = [each for each in guards if not each.is_folded and decided.get(each.key) != each.truth]
+        if not any(_is_first_use(trace, each) for each in own if not each.is_implied):
+            yield from (Reset(each.key) for each in own)
+        if not own and not _is_put_back(trace, drop, keep):
+            yield Reset(_EACH_ROUND)
+
+
+def _may_hit(drop: Drop, slot: Hashable) -> bool:
+    """An unknown key may be any other."""
+    return slot is not REST and (drop.key in (None, ANY, slot) or not isinstance(slot, str | int))
+
+
+def _is_first_use(trace: Trace, guard: Guard) -> bool:
+    """It holds only while there is no entry."""
+    match trace.tests.get(guard.key):
+        case Test(kind="in"):
+            return not guard.truth
+    return guard.truth if picks_first_round(guard.key) else isinstance(guard.key, ast.Try)
+
+
+def _is_put_back(trace: Trace, drop: Drop, keep: Keep) -> bool:
+    """As in `totals[key] = totals.pop(key) + loss`."""
+    is_taken = isinstance(drop.site.node, ast.Call) and isinstance(drop.site.statement, ast.Assign)
+    stores = (each for each in during(trace.stores, keep.loop) if each.cell.owner is drop.holder)
+    return is_taken and any(each.site.time > drop.site.time for each in stores)
 
 
 def _order(keep: Keep) -> tuple[bool, int]:
@@ -124,12 +179,12 @@ def _seeds(trace: Trace, keep: Keep) -> Iterator[Keep]:
     is_a_total = keep.addition is None and keep.value in chain and chain.is_computed
     if not is_a_total or chain.is_recurrent or chain.is_joined:
         return
-    for choice, others in keep.resets():
+    for key, others in keep.resets:
         for value in (each for each in others if not isinstance(each, Const | Plain)):
             stores = [each for each in trace.stores if each.cell is keep.cell and each.value is value]
             site = stores[0].site if stores else keep.site
             conditions = [guard.key for guard in site.conditions(keep.loop)] if stores else []
-            if any(map(picks_first_round, (choice.key, *conditions))):
+            if any(map(picks_first_round, (key, *conditions))):
                 yield replace(keep, site=site, value=value, is_seed=True)
 
 
@@ -182,9 +237,9 @@ def _is_bounded(trace: Trace, keep: Keep) -> bool:
         for guard in keep.site.conditions(keep.loop)
     ):
         return True
-    for choice, others in keep.resets():
-        test = trace.tests.get(choice.key)
-        if test and test.period and test.period <= SHORT_WINDOW:
+    for key, others in keep.resets:
+        test = trace.tests.get(key)
+        if key is _EACH_ROUND or (test and test.period and test.period <= SHORT_WINDOW):
             return True
         if any(isinstance(each, Window) for each in others):
             return True

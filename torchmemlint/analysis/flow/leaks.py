@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache, cached_property
@@ -173,7 +174,7 @@ class Leaks:
         if not (loop.spans(backward.site.time) and backward.fills_grad and during(trace.named("step"), loop)):
             return False
         is_cut_short = not keep.holder.max_length and any(each.holder is keep.holder for each in trace.drops)
-        is_dropped = is_cut_short or any(keep.resets())
+        is_dropped = is_cut_short or keep.resets
         return not is_dropped and not any(each in self._reach.last_escape for each in keep.owners)
 
     def is_beside_what_is_needed(self, keep: Keep) -> bool:
@@ -311,17 +312,17 @@ def _is_cut(keep: Keep) -> bool:
             return ()
         return value.members() if isinstance(value, Container) else value.parents
 
-    for choice, others in keep.resets():
+    for key, others in keep.resets:
         is_detached = any(each in keep.chain for each in islice(reachable(others, made_from), _NEAR))
-        if is_detached or _holds_now_and_then(choice, keep):
+        if is_detached or _holds_now_and_then(key, keep):
             return True
     return False
 
 
-def _holds_now_and_then(choice: Choice, keep: Keep) -> bool:
-    """Its condition is neither a setting, nor a test for the first round."""
-    match choice.key:
-        case (_, Value() as tested, *_) | (Value() as tested) if not picks_first_round(choice.key):
+def _holds_now_and_then(condition: Hashable, keep: Keep) -> bool:
+    """It is neither a setting, nor a test for the first round."""
+    match condition:
+        case (_, Value() as tested, *_) | (Value() as tested) if not picks_first_round(condition):
             return tested.subject.born >= keep.loop.start
     return False
 

@@ -8,8 +8,19 @@ from itertools import islice
 from typing import TypeVar
 
 from torchmemlint.analysis.interpret.machine import Exit, Machine
-from torchmemlint.analysis.values.base import Changes, Context, Guard, Link, Value
-from torchmemlint.analysis.values.data import Alias, Choice, Const, Member, Test, Unknown, constant, either
+from torchmemlint.analysis.values.base import ANY, Cell, Changes, Context, Guard, Link, Value
+from torchmemlint.analysis.values.data import (
+    Alias,
+    Choice,
+    Const,
+    Member,
+    Plain,
+    Tensor,
+    Test,
+    Unknown,
+    constant,
+    either,
+)
 from torchmemlint.project.work import COPIES_IN_A_UNIT, Counted, spend
 
 Side = Callable[[], object]
@@ -32,15 +43,35 @@ def branch(m: Machine, test: Value, then: Side, otherwise: Side, node: ast.AST) 
     _run_both(m, before, sides, node, key, truth)
 
 
-def attempt(m: Machine, body: Side, handlers: Side, node: ast.AST) -> None:
+def attempt(m: Machine, body: Side, handlers: Side, node: ast.Try) -> None:
     """The body of a `try` counts as unconditional."""
+    start, effects = m.clock, _effects(m)
+
+    def fail() -> None:
+        # If it only computed, it failed because an operand is no tensor, as `value.item()` does.
+        for operand in _operands_in(m, node, start) if _effects(m) == effects else ():
+            narrowed = assume(m, Test(m.here(node), "tensor", (operand,)), False).narrowed
+            m.context.narrowed = narrowed
+        handlers()
+
     sides = []
-    for side in (body, handlers):
+    for side in (body, fail):
         context = m.context.copy()
         context.guards += (Guard(node, side is body, is_implied=side is body),)
         context.decided = {**context.decided, node: side is body}
         sides.append((context, side))
     _run_both(m, m.context, sides, node, None, True)
+
+
+def _effects(m: Machine) -> tuple[int, ...]:
+    return len(m.trace.calls), len(m.trace.backwards), len(m.trace.escapes)
+
+
+def _operands_in(m: Machine, node: ast.Try, start: int) -> list[Value]:
+    results = map(m.frame.seen.get, m.frame.scope.module.uses_in(node).calls)
+    made = (each for each in results if isinstance(each, Tensor | Plain) and each.born > start)
+    operands = (operand for each in made for operand in each.parents[:1])
+    return [each for each in operands if isinstance(each, Tensor | Unknown | Alias | Choice)]
 
 
 def key_of(test: Value) -> tuple[Hashable, bool]:
@@ -207,9 +238,9 @@ def _merge(
                 options.append(context.narrowed.get(value, value))
         if all(changes.get(cell, unchanged) is unchanged for changes, _, _ in sides):
             m.set(cell, unchanged, loop.start if loop and cell in loop.carried else cell.written)
-        elif not options and not isinstance(cell.key, tuple):
+        elif not options and not _is_a_state(cell):
             m.set(cell, None, m.clock)
-        elif len(options) == 1 and cell.owner and not isinstance(cell.key, str | int) and cell.born <= start:
+        elif len(options) == 1 and _is_a_state(cell) and cell.born <= start:
             # The unset state of a module is a state too, if the module is there on both sides.
             m.set(cell, either(m.here(node), [*options, m.plain(node)]), m.clock)
         elif len(options) == 1 and unchanged is None and type(options[0]) is Const:
@@ -217,6 +248,10 @@ def _merge(
             m.set(cell, options[0], cell.born)
         elif options:
             m.set(cell, either(m.here(node), options, key if len(options) == 2 else None), m.clock)
+
+
+def _is_a_state(cell: Cell) -> bool:
+    return isinstance(cell.key, tuple) and cell.key is not ANY
 
 
 def rejoin(m: Machine, left: Iterable[Changes], node: ast.AST) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from torchmemlint.analysis.interpret import heap, loops
 from torchmemlint.analysis.interpret.machine import Machine
-from torchmemlint.analysis.values.base import Value
-from torchmemlint.analysis.values.data import ANY, Alias, Arguments, Const, Plain, constant, integer
+from torchmemlint.analysis.values.base import ANY, Value
+from torchmemlint.analysis.values.data import Alias, Arguments, Const, Plain, constant, integer
 from torchmemlint.analysis.values.objects import Container, ContainerKind, Lazy, Stream
 from torchmemlint.knowledge import python
 
@@ -78,6 +78,7 @@ def _merge(m: Machine, table: Container, source: Container, node: ast.AST) -> No
     else:
         heap.add_all(m, table, source, node, key)
         if (chosen := source.cells.get(ANY)) and chosen.value:
+            heap.note_if_fresh_start(m, table, key, chosen.value, node)
             heap.store_at(m, table, ANY, chosen.value, node)
 
 
@@ -197,9 +198,10 @@ def _set_default(m: Machine, table: Container, key: Value, default: Value, node:
     cell = heap.cell_of(table, heap.key_of(key))
     if cell.key is ANY and not heap.is_empty(default):
         heap.store(m, table, key, default, node)
-    elif cell.value is None:
+    elif cell.value is None or constant(heap.first_value(cell)) is None:
         cell.value, table.is_exact = default, False
         heap.adopt(table, default)
+        default.slot = cell.key
     return heap.load(m, table, key, node)
 
 

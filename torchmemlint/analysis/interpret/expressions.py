@@ -8,8 +8,8 @@ from typing import Any
 
 from torchmemlint.analysis.interpret import branches, containers, heap, loops, operators, tensors
 from torchmemlint.analysis.interpret.machine import Machine
-from torchmemlint.analysis.values.base import Value
-from torchmemlint.analysis.values.data import ANY, Arguments, Const, Test, constant, either
+from torchmemlint.analysis.values.base import ANY, Value
+from torchmemlint.analysis.values.data import Arguments, Const, Test, constant, either
 from torchmemlint.analysis.values.objects import Container, ContainerKind, Function
 from torchmemlint.project.trees import Definition
 

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 from torchmemlint.analysis.interpret import branches, heap, names, summaries
 from torchmemlint.analysis.interpret.machine import Exit, Machine
-from torchmemlint.analysis.values.base import Context, Frame, Over, Site, Value
+from torchmemlint.analysis.values.base import ANY, Context, Frame, Over, Site, Value
 from torchmemlint.analysis.values.data import (
-    ANY,
     Arguments,
     Const,
     Member,
@@ -18,22 +17,17 @@ from torchmemlint.analysis.values.data import (
     Unknown,
     either,
     integer,
-    leaves,
 )
 from torchmemlint.analysis.values.entries import Entries
 from torchmemlint.analysis.values.objects import (
-    Class,
     Container,
-    External,
     Function,
     Generator,
     Instance,
     Network,
-    Switch,
 )
-from torchmemlint.knowledge import conventions, torch_layers
+from torchmemlint.knowledge import torch_layers
 from torchmemlint.knowledge.libraries import BACKWARD_METHODS, find_hook
-from torchmemlint.knowledge.library import words
 from torchmemlint.knowledge.python import CACHES
 from torchmemlint.project.modules import Scope
 from torchmemlint.project.trees import last_name
@@ -44,8 +38,6 @@ _FOREIGN_DEPTH = 2
 _MOST_FAR_CALLS = 24
 # Containers of tensors seldom nest deeper.
 _MOST_RECURSION = 5
-# A wrapper with these may cut what the function takes or gives, or call another in its place.
-_HIDES_THE_BODY = words("detach float item singledispatch singledispatchmethod tolist")
 _OF_A_MODEL = torch_layers.MODULE_METHODS.union(BACKWARD_METHODS, ["forward", "DataLoader"])
 
 
@@ -55,7 +47,7 @@ def call(m: Machine, function: Function, arguments: Arguments, node: ast.AST) ->
         return Generator(m.here(node), function, arguments)
     if not can_follow(m, function.scope) and not _takes_apart(m, function):
         return None
-    if function.scope.decorators and _mentioned_by_decorators(m, function) & _HIDES_THE_BODY:
+    if function.scope.decorators and m.wrapping(function).hides_the_body:
         return None
     if m.clock < 0 and function.scope.name != "__init__" and function.scope.trains:
         # What runs before the run is followed only for what it sets up.
@@ -312,11 +304,6 @@ def _default(m: Machine, function: Function, node: ast.expr) -> Value:
         return function.defaults[node]
     if isinstance(node, ast.Constant):
         return m.evaluate(node)
-    return _evaluate_once(m, function, node)
-
-
-def _evaluate_once(m: Machine, function: Function, node: ast.expr) -> Value:
-    """A part of the function's header."""
     if node not in function.closure.seen:
         with m.aside(function.closure):
             function.closure.seen[node] = m.evaluate(node)
@@ -330,31 +317,4 @@ def _forced_grad_mode(m: Machine, function: Function) -> Value | None:
         hook = find_hook(receiver.cls.ancestry.external, scope.name)
         if hook and hook.wraps:
             return Const(hook.grad)
-    for decorator in _decorators(m, function):
-        if isinstance(decorator, Switch):
-            return decorator.setting
-    mentioned = _mentioned_by_decorators(m, function)
-    if mentioned & conventions.GRAD_SWITCHES:
-        return Const(False)
-    if mentioned & {"enable_grad", "set_grad_enabled"}:
-        return Const(True) if "enable_grad" in mentioned else m.plain(scope.node)
-    return None
-
-
-def _decorators(m: Machine, function: Function) -> Iterator[Value]:
-    for decorator in getattr(function.scope.node, "decorator_list", ()):
-        if last_name(decorator) not in ("staticmethod", "classmethod", "property"):
-            yield from leaves(_evaluate_once(m, function, getattr(decorator, "func", decorator)))
-
-
-def _mentioned_by_decorators(m: Machine, function: Function) -> set[str]:
-    """A decorator is not run. The names in its code tell what it may do, or failing that its own."""
-    mentioned = set(function.scope.decorators)
-    for decorator in _decorators(m, function):
-        if isinstance(decorator, External):
-            mentioned.add(decorator.path.rpartition(".")[2])
-        elif isinstance(decorator, Function | Class):
-            mentioned.discard(decorator.scope.name)
-            for scope in decorator.scope.descendants():
-                mentioned |= scope.uses.attributes | scope.uses.names
-    return mentioned
+    return m.wrapping(function).mode if scope.decorators else None

@@ -2,6 +2,9 @@
 
 An entry with a constant key has a cell of its own. The cell `ANY` has the entry that the latest unknown key
 chose, and the cell `rest` has all the entries whose places are not known.
+
+An unknown key may be the same as any other. So a load gives each entry that its key may mean, and a drop is
+recorded with its key, for `flow.keeps` to apply to each entry that it may have hit.
 """
 
 from __future__ import annotations
@@ -13,9 +16,8 @@ from contextlib import nullcontext
 from torchmemlint.analysis.interpret import names
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.interpret.views import view
-from torchmemlint.analysis.values.base import NEVER, REST, Cell, Guard, Loop, Over, Value
+from torchmemlint.analysis.values.base import ANY, NEVER, REST, Cell, Guard, Loop, Over, Value
 from torchmemlint.analysis.values.data import (
-    ANY,
     Alias,
     Arguments,
     Carried,
@@ -25,12 +27,14 @@ from torchmemlint.analysis.values.data import (
     Item,
     Member,
     Plain,
+    Tensor,
     constant,
     leaves,
 )
 from torchmemlint.analysis.values.entries import SHORT_WINDOW, Addition, Entries, Window, is_earlier_rounds
 from torchmemlint.analysis.values.objects import Container, ContainerKind, Instance, Network, Stream
 from torchmemlint.analysis.values.trace import Drop
+from torchmemlint.knowledge.torch_operations import ZEROS, Effect
 from torchmemlint.project.work import reachable, spend
 
 # Of a choice among more holders, only these are added to.
@@ -52,8 +56,8 @@ def allocate(m: Machine, kind: ContainerKind, entries: Mapping[Hashable, Value],
     spend(len(entries))
     for key, value in entries.items():
         container.cells[key] = Cell(container, key, value, container.born, container.born)
-        if kind == "dict" and isinstance(value, Container):
-            _settle(value, container)
+        if kind == "dict" and type(value) in (Container, Instance):
+            _settle(value, container, key)
     container.contents = list(entries.values())
     return container
 
@@ -154,7 +158,7 @@ def load(m: Machine, container: Container, key: Value, node: ast.AST, default: V
         cell = _first_use(m, container, name, default, node)
     options = [_read(m, container, cell)] if cell else []
     if name is ANY:
-        options += [each for each in container.members() if not (cell and each is _first_value(cell))]
+        options += [each for each in container.members() if not (cell and each is first_value(cell))]
     elif container.rest and not (cell and cell.written > container.rest.written):
         options += container.loose()
     if default is not None and not (cell and container.is_exact):
@@ -225,16 +229,16 @@ def member(m: Machine, owner: Value, key: Hashable, node: ast.AST, may_change: b
     return part
 
 
-def _first_value(cell: Cell) -> Value | None:
+def first_value(cell: Cell) -> Value | None:
     value = cell.value
     while type(value) is Carried:
         value = value.entry
     return value
 
 
-def _place_in(container: Container, key: Value) -> Hashable:
+def _place_in(container: Value, key: Value) -> Hashable:
     name = key_of(key)
-    if isinstance(name, int) and name < 0 and container.kind != "dict":
+    if isinstance(name, int) and name < 0 and isinstance(container, Container) and container.kind != "dict":
         return len(container.cells) + name if container.is_exact else ANY
     return name
 
@@ -299,6 +303,8 @@ def _first_use(
         return None
     cell = cell_of(container, key)
     cell.value = value
+    if value.is_object and not objects:
+        value.slot = key
     container.is_exact &= key is ANY and bool(others)
     return cell
 
@@ -326,7 +332,8 @@ def _made_by_default(m: Machine, container: Container, node: ast.AST) -> Value:
 
 def store(m: Machine, owner: Value, key: Value, value: Value, node: ast.AST) -> None:
     """`owner[key] = value`."""
-    name = _place_in(owner, key) if isinstance(owner, Container) else key_of(key)
+    name = _place_in(owner, key)
+    note_if_fresh_start(m, owner, key, value, node)
     if name is ANY and isinstance(owner, Container) and goes_through_all(owner, key):
         for cell in list(owner.cells.values()):
             m.write(cell, value, node)
@@ -335,25 +342,31 @@ def store(m: Machine, owner: Value, key: Value, value: Value, node: ast.AST) -> 
     if name is ANY and key.is_tensor and key.link and isinstance(owner, Container) and owner.kind == "dict":
         # A tensor is hashed by its identity, and the table holds it.
         _add(m, owner, key, node)
-    if name is ANY and _may_reset_an_entry(m, owner, value):
-        m.escape(owner, node)
     if name is ANY:
         _add(m, owner, value, node, key)
     store_at(m, owner, name, value, node)
 
 
-def _settle(value: Value, owner: Value) -> None:
+def _settle(value: Value, owner: Value, key: Hashable) -> None:
     """An object is a part of the first that it is put into."""
-    if value.is_object and value.home is None and value is not owner:
-        value.home = owner
+    if value.is_object and value.home in (None, owner) and value is not owner:
+        value.home, value.slot = owner, key
 
 
-def _may_reset_an_entry(m: Machine, table: Value, value: Value) -> bool:
-    """A loop puts an empty container at each of some keys, and the table's known keys may be among them."""
-    loop = m.context.loop
-    if loop is None or not isinstance(value, Container) or value.contents or value.site.conditions(loop):
-        return False
-    return any(key is not ANY and cell.value and cell.value.is_object for key, cell in table.cells.items())
+def note_if_fresh_start(m: Machine, table: Value, key: Value, value: Value, node: ast.AST) -> None:
+    """To store what a total or a history begins with, or a detached entry, drops what was there."""
+    match value:
+        case Tensor(effect=Effect.DETACHES, parents=[source]):
+            entries = (cell.value for cell in table.cells.values())
+            is_fresh = source.via is table if isinstance(source, Alias) else source in entries
+        case Tensor():
+            is_fresh = value.name in ZEROS
+        case Const():
+            is_fresh = value.value in (None, 0) and value.value is not False
+        case _:
+            is_fresh = type(value) in (Container, Instance) and is_empty(value)
+    if is_fresh:
+        _note_drop(m, table, key, node)
 
 
 def store_at(m: Machine, owner: Value, name: Hashable, value: Value, node: ast.AST) -> None:
@@ -361,7 +374,7 @@ def store_at(m: Machine, owner: Value, name: Hashable, value: Value, node: ast.A
     if isinstance(value, Container) and value.born < value.site.time and cell_of(owner, name).value is None:
         # The later rounds find it there.
         cell_of(owner, name).value = value
-    _settle(value, owner)
+    _settle(value, owner, name)
     note_new_tail(m, cell_of(owner, name), value, node)
     _note_filled_item(m, owner, value, node)
     m.write(cell_of(owner, name), value, node)
@@ -497,24 +510,18 @@ def _set_rest(m: Machine, holder: Value, entries: Value) -> None:
 def drop(m: Machine, holder: Value, key: Value | None, node: ast.AST) -> None:
     """Drop the entry at `key`, or some entry."""
     for each in holders(m, holder, node):
-        is_table = isinstance(each, Container) and each.kind == "dict"
-        name = key_of(key) if key and is_table else ANY
-        if _empties(m, each, key):
-            drop_all(m, each, node)
-        elif name is not ANY and name in each.cells:
-            _drop_entry(m, each.cells[name], node)
-        elif name is ANY:
+        if key and isinstance(each, Container) and each.kind == "dict" and key_of(key) is not ANY:
+            _note_drop(m, each, key, node)
+            if cell := each.cells.get(key_of(key)):
+                m.write(cell, None, node)
+        else:
             keep_last(m, each, _length_tested(m), node, key_of(key) if key else ANY)
 
 
-def _empties(m: Machine, holder: Value, key: Value | None) -> bool:
-    """A loop drops each of a table's keys, or goes on for as long as it has any."""
-    loop = m.context.loop
-    if loop is None or not (isinstance(holder, Container) and holder.kind == "dict"):
-        return False
-    if isinstance(loop.node, ast.While):
-        return m.frame.seen.get(loop.node.test) is holder
-    return key is not None and goes_through_all(holder, key) and not m.here(loop.node).conditions(loop)
+def _note_drop(m: Machine, table: Value, key: Value, node: ast.AST) -> None:
+    """Only in a table that outlives the round can an entry have piled up."""
+    if m.context.loop and table.born < m.context.loop.start:
+        m.trace.drops.append(Drop(m.here(node), table, key_of(key)))
 
 
 def keep_last(m: Machine, holder: Value, count: int | None, node: ast.AST, key: Hashable = ANY) -> None:
@@ -530,21 +537,8 @@ def drop_all(m: Machine, holder: Value, node: ast.AST) -> None:
     for each in holders(m, holder, node):
         m.trace.drops.append(Drop(m.here(node), each, None))
         for cell in list(each.cells.values()) if isinstance(each, Container) else ():
-            _drop_entry(m, cell, node)
+            m.write(cell, None, node)
         _set_rest(m, each, Entries(m.here(node)))
-
-
-def _drop_entry(m: Machine, cell: Cell, node: ast.AST) -> None:
-    """In a table that outlives the round, the next use of the key starts afresh."""
-    table, entry, loop = cell.owner, cell.value, m.context.loop
-    if not (
-        isinstance(table, Container) and table.kind == "dict" and entry and loop and table.born < loop.start
-    ):
-        m.write(cell, None, node)
-    elif table.default:
-        m.write(cell, m.call(table.default, Arguments(), node), node)
-    else:
-        m.write(cell, allocate(m, entry.kind, {}, node) if isinstance(entry, Container) else Const(0), node)
 
 
 def _length_tested(m: Machine) -> int | None:

@@ -5,24 +5,31 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Sequence
 
-from torchmemlint.analysis.interpret import containers, heap, loops, objects, torch_calls
+from torchmemlint.analysis.interpret import heap, loops, objects, torch_calls
 from torchmemlint.analysis.interpret.machine import Machine
-from torchmemlint.analysis.values.base import Value
-from torchmemlint.analysis.values.data import ANY, Arguments, Const, Plain
+from torchmemlint.analysis.values.base import ANY, Over, Value
+from torchmemlint.analysis.values.data import Arguments, Const, Plain
 from torchmemlint.analysis.values.entries import Entries
-from torchmemlint.analysis.values.objects import Container, External, Instance, Lazy, Partial, Switch
-from torchmemlint.knowledge.python import TREE_MAPS
+from torchmemlint.analysis.values.objects import (
+    Container,
+    External,
+    Function,
+    Instance,
+    Lazy,
+    Native,
+    Partial,
+    Switch,
+)
+from torchmemlint.knowledge.libraries import library_of
 
 _POOL = "concurrent.futures.ThreadPoolExecutor"
-# No function of Python's: it gives its argument.
-_IDENTITY = "builtins.<identity>"
 # Containers of tensors seldom nest deeper, and one may hold itself.
 _DEEPEST_TREE = 4
 
 
 def call(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | None:
     """None for any other function."""
-    if positions := TREE_MAPS.get(path.rpartition(".")[2]):
+    if positions := library_of(path).tree_maps.get(path.rpartition(".")[2]):
         function, tree = arguments.get(positions[0], "function"), arguments.get(positions[1], "data")
         if function and tree and (tree.is_tensor or isinstance(tree, Container)):
             return _on_leaves(m, function, tree, node)
@@ -35,28 +42,43 @@ def call(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | 
             return _map(m, function, sources, lambda row: Arguments(list(row)), node)
         case "itertools.starmap", [function, rows]:
             return _map(m, function, [rows], lambda row: _spread(m, row[0], node), node)
+        case "threading.Thread", _ if isinstance(target := arguments.get(1, "target"), Function):
+            return _thread(m, target, arguments, node)
         case "torch.vmap" | "torch.func.vmap", [function, *_]:
             return function
-        case _, [value, *_] if path == _IDENTITY:
-            return value
     return _in_pool(m, path, arguments, node) if path.startswith(_POOL) else None
 
 
 def _in_pool(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | None:
-    """A pool's threads have gradients on, whatever the mode of the thread that gives them work."""
     if path == _POOL:
         return External(path)
     if path not in (f"{_POOL}.map", f"{_POOL}.submit") or not arguments.positional:
         return None
-    function = torch_calls.decorate(m, Switch(m.here(node), Const(True)), arguments.positional[0], node)
+    function = _in_a_thread(m, arguments.positional[0], node)
     if path.endswith(".map"):
         return m.call(External("builtins.map"), arguments.after(1).behind(function), node)
     result = m.call(function, arguments.after(1), node)
-    future = Instance(m.here(node), None)
-    objects.set_attribute(
-        m, future, "result", Partial(m.here(node), External(_IDENTITY), Arguments([result])), node
-    )
-    return future
+    return _with_method(m, "result", Partial(m.here(node), Native(lambda *_: result), Arguments([result])))
+
+
+def _thread(m: Machine, target: Function, arguments: Arguments, node: ast.AST) -> Value | None:
+    """It does its work when it is started, unless it waits in a loop for what other threads give it."""
+    given = loops.elements(m, row, node) if (row := arguments.get(3, "args")) else []
+    waits = any(isinstance(each, ast.While) for each in target.scope.uses.loops)
+    if waits or given is None or arguments.get(4, "kwargs"):
+        return None
+    return _with_method(m, "start", Partial(m.here(node), _in_a_thread(m, target, node), Arguments(given)))
+
+
+def _in_a_thread(m: Machine, function: Value, node: ast.AST) -> Value:
+    """A thread has gradients on, whatever the mode of the one that gives it work."""
+    return torch_calls.decorate(m, Switch(m.here(node), Const(True)), function, node)
+
+
+def _with_method(m: Machine, name: str, method: Partial) -> Instance:
+    instance = Instance(method.site, None)
+    objects.set_attribute(m, instance, name, method, method.site.node)
+    return instance
 
 
 def _map(
@@ -85,12 +107,17 @@ def _spread(m: Machine, row: Value, node: ast.AST) -> Arguments:
 
 
 def _reduce(m: Machine, function: Value, source: Value, start: list[Value], node: ast.AST) -> Value:
-    items: list[Value] = []
-    loops.for_each(m, containers.collect(m, "list", [source], node), node, items.append)
-    result, *others = [*start, *items] or [Const(None)]
-    for item in others or items:
-        result = m.call(function, Arguments([result, item]), node)
-    return result
+    if not start and (known := loops.elements(m, source, node)):
+        start, source = known[:1], heap.sequence(m, "tuple", known[1:], node)
+    total = heap.sequence(m, "list", start or [loops.some_item_of(m, source, node)], node)
+
+    def add(item: Value) -> None:
+        result = m.call(function, Arguments([heap.load(m, total, Const(0), node), item]), node)
+        heap.store_at(m, total, 0, result, node)
+
+    go_through = loops.iterate if loops.over(source) is Over.LOADER else loops.for_each
+    go_through(m, source, node, add)
+    return heap.load(m, total, Const(0), node)
 
 
 def _on_leaves(m: Machine, function: Value, tree: Value, node: ast.AST, depth: int = _DEEPEST_TREE) -> Value:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from torchmemlint.analysis.interpret import (
     containers,
+    decorators,
     drivers,
     expressions,
     functions,
@@ -26,7 +27,7 @@ from torchmemlint.analysis.interpret import (
     tensors,
     torch_calls,
 )
-from torchmemlint.analysis.interpret.machine import Machine
+from torchmemlint.analysis.interpret.machine import Machine, Wrapping
 from torchmemlint.analysis.values.base import Loop, Role, Value
 from torchmemlint.analysis.values.data import Arguments, Choice, Const, Member, Plain, Unknown
 from torchmemlint.analysis.values.objects import (
@@ -38,6 +39,7 @@ from torchmemlint.analysis.values.objects import (
     Instance,
     Method,
     Namespace,
+    Native,
     Network,
     Optimizer,
     Partial,
@@ -90,6 +92,9 @@ class Interpreter(Machine):
     def operate(self, name: str, left: Value, right: Value, node: ast.AST) -> Value:
         return operators.binary(self, name, left, right, node)
 
+    def wrapping(self, function: Function) -> Wrapping:
+        return decorators.wrapping(self, function)
+
     def _for_each(self, choice: Choice, action: Callable[[Value], Value], node: ast.AST) -> Value:
         options = [leaf for leaf in choice.leaves if type(leaf) is not Const]
         for option in options[_MOST_RECEIVERS:]:
@@ -135,7 +140,7 @@ class Interpreter(Machine):
     def _unknown_attribute(self, owner: Value, name: str, node: ast.AST) -> Value:
         if name == "__dict__":
             return objects.attributes_of(self, owner, node)
-        if isinstance(owner, Network) and name == "module":
+        if isinstance(owner, Network) and name == layers.TABLE_OF_PARTS:
             return owner
         if isinstance(owner, Network) and name == "training":
             return networks.state(owner, networks.TRAINING) or heap.member(self, owner, name, node, False)
@@ -153,6 +158,8 @@ class Interpreter(Machine):
             result = functions.call(self, callee, arguments, node)
             if result is None and callee.receiver:
                 return opaque.unknown_method(self, callee.receiver, callee.scope.name, arguments, node)
+        elif isinstance(callee, Native):
+            result = callee.run(arguments, node)
         elif isinstance(callee, Class):
             result = objects.instantiate(self, callee, arguments, node)
         elif isinstance(callee, Instance):
@@ -247,8 +254,6 @@ class Interpreter(Machine):
             if name == "__init__" or (receiver.layer in layers.CONTAINERS and name in ("append", "extend")):
                 receiver.parents += tuple(each for each in arguments.values() if type(each) is not Const)
                 return Const(None)
-            if name == "module":
-                return self.call(receiver, arguments, node)
             if name == "forward" and is_super:
                 return networks.result_of(self, networks.begin_call(self, receiver, arguments, node), node)
             if (result := networks.call_method(self, receiver, name, arguments, node)) is not None:

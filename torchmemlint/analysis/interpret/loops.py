@@ -10,9 +10,8 @@ from torchmemlint.analysis.interpret import branches, generators, heap, networks
 from torchmemlint.analysis.interpret.machine import Exit, Machine
 from torchmemlint.analysis.interpret.rounds import Round
 from torchmemlint.analysis.interpret.views import view
-from torchmemlint.analysis.values.base import Frame, Loop, Over, Role, Value
+from torchmemlint.analysis.values.base import ANY, Frame, Loop, Over, Role, Value
 from torchmemlint.analysis.values.data import (
-    ANY,
     Alias,
     Arguments,
     Choice,

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+from typing import NamedTuple
 
 from torchmemlint.analysis.values.base import ALWAYS, REST, Cell, Context, Frame, Loop, Place, Site, Value
 from torchmemlint.analysis.values.data import (
@@ -49,6 +50,15 @@ class Exit(Enum):
     CONTINUE = auto()
 
 
+class Wrapping(NamedTuple):
+    """What a function's decorators do to its calls."""
+
+    # The grad mode that they run it in.
+    mode: Value | None = None
+    # They may cut what it takes or gives, or call another function in its place.
+    hides_the_body: bool = False
+
+
 class Machine(ABC):
     def __init__(self, project: Project, scope: Scope, large_size: float) -> None:
         track(self)
@@ -82,6 +92,7 @@ class Machine(ABC):
         self.hooks: dict[Value, list[ForwardHook]] = {}
         # A compound condition that is written twice has one key.
         self.conditions: dict[Hashable, Test] = {}
+        self.wrappings: dict[Scope, Wrapping] = {}
         self.caches: dict[Scope, Container] = {}
         self.summaries: dict[Hashable, Callable[[Arguments, ast.AST], Value]] = {}
         # Counts what a call does besides giving a result.
@@ -119,6 +130,9 @@ class Machine(ABC):
 
     @abstractmethod
     def operate(self, name: str, left: Value, right: Value, node: ast.AST) -> Value: ...
+
+    @abstractmethod
+    def wrapping(self, function: Function) -> Wrapping: ...
 
     @property
     def frame(self) -> Frame:

@@ -253,7 +253,7 @@ def remove_hook(m: Machine, handle: Value) -> None:
 def call_method(m: Machine, module: Value, name: str, arguments: Arguments, node: ast.AST) -> Value | None:
     """The methods that every module has. None for any other."""
     first = arguments.get(0, "mode")
-    if isinstance(module, Network) and module.layer == "ModuleDict":
+    if isinstance(module, Network):
         name = layers.DICT_METHODS.get(name, name)
     if name in layers.HOOK_METHODS:
         module.take_role(Role.MODULE)

@@ -6,9 +6,8 @@ import ast
 
 from torchmemlint.analysis.interpret import containers, heap, loops, networks, objects, tensors
 from torchmemlint.analysis.interpret.machine import Machine
-from torchmemlint.analysis.values.base import Link, Over, Place, Role, Value
+from torchmemlint.analysis.values.base import ANY, Link, Over, Place, Role, Value
 from torchmemlint.analysis.values.data import (
-    ANY,
     Arguments,
     Call,
     Const,

@@ -9,9 +9,8 @@ from typing import Any
 
 from torchmemlint.analysis.interpret import containers, heap, networks, objects, tensors
 from torchmemlint.analysis.interpret.machine import Machine
-from torchmemlint.analysis.values.base import Link, Role, Value
+from torchmemlint.analysis.values.base import ANY, Link, Role, Value
 from torchmemlint.analysis.values.data import (
-    ANY,
     Arguments,
     Carried,
     Choice,
@@ -163,7 +162,7 @@ def _contains(m: Machine, container: Value, key: object, node: ast.AST) -> Value
         options = [constant(each) for each in container.members()]
         if ... not in options:
             return Const(key in options)
-    return Test(m.here(node), "other", (container,))
+    return Test(m.here(node), "in", (container,))
 
 
 def is_slicing(index: ast.expr) -> bool:

@@ -10,9 +10,8 @@ from typing import TypeVar
 from torchmemlint.analysis.interpret import containers, heap, loops, networks, objects, operators, tensors
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.interpret.views import view
-from torchmemlint.analysis.values.base import Link, Over, Value
+from torchmemlint.analysis.values.base import ANY, Link, Over, Value
 from torchmemlint.analysis.values.data import (
-    ANY,
     Arguments,
     Const,
     Counter,
@@ -32,6 +31,7 @@ from torchmemlint.analysis.values.objects import (
     Function,
     Generator,
     Instance,
+    Native,
     Network,
     Partial,
     RecordType,
@@ -98,20 +98,16 @@ def call(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | 
 def _operator(m: Machine, name: str, arguments: Arguments, node: ast.AST) -> Value | None:
     match name, arguments.positional:
         case "itemgetter", [key]:
-            return Partial(m.here(node), External("operator.item_at"), Arguments([key]))
-        case "attrgetter", [key]:
-            return Partial(m.here(node), External("operator.attribute_at"), Arguments([key]))
-        case ("item_at", [key, Container() as owner]) | ("getitem", [Container() as owner, key]):
+            return _getter(lambda owner, at: m.call_method(owner, "__getitem__", Arguments([key]), at))
+        case "attrgetter", [Const(value=str() as attribute)]:
+            return _getter(lambda owner, at: m.attribute(owner, attribute, at))
+        case "methodcaller", [Const(value=str() as method), *_]:
+            return _getter(lambda owner, at: m.call_method(owner, method, arguments.after(1), at))
+        case "getitem", [Container() as owner, key]:
             return heap.load(m, owner, key, node)
-        case "attribute_at", [Const(value=str() as attribute), owner]:
-            return m.attribute(owner, attribute, node)
         case "setitem", [Container() as owner, key, value]:
             heap.store(m, owner, key, value, node)
             return Const(None)
-        case "methodcaller", [Const(value=str()), *_]:
-            return Partial(m.here(node), External("operator.method_at"), arguments)
-        case "method_at", [Const(value=str() as method), *given, owner]:
-            return m.call_method(owner, method, Arguments(given, arguments.keywords), node)
         case "concat", [left, right]:
             return operators.binary(m, "add", left, right, node)
         case "or_" | "ior", [Container() as left, right]:
@@ -122,6 +118,10 @@ def _operator(m: Machine, name: str, arguments: Arguments, node: ast.AST) -> Val
         case _, [left, right] if name.removeprefix("i") in operators.NAMES.values():
             return operators.binary(m, name.removeprefix("i"), left, right, node)
     return None
+
+
+def _getter(get: Callable[[Value, ast.AST], Value]) -> Native:
+    return Native(lambda given, node: get(next(iter(given.values()), Const(None)), node))
 
 
 def _collection(m: Machine, path: str, source: Value | None, arguments: Arguments, node: ast.AST) -> Value:

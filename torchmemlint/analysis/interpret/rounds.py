@@ -11,9 +11,9 @@ from collections.abc import Hashable
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.interpret.views import Viewer
 from torchmemlint.analysis.values.base import REST, Cell, Loop, Value
-from torchmemlint.analysis.values.data import Carried, Choice, Const, Plain, either, leaves
+from torchmemlint.analysis.values.data import Carried, Choice, Const, either, leaves
 from torchmemlint.analysis.values.entries import Entries
-from torchmemlint.analysis.values.objects import Container, Instance, Named, Network
+from torchmemlint.analysis.values.objects import Instance, Named, Network
 from torchmemlint.analysis.values.trace import Store
 from torchmemlint.project.work import spend
 
@@ -124,14 +124,5 @@ class Round:
         for cell, old in self._before.items():
             new = cell.value
             is_named = isinstance(cell.key, str) and cell is not m.grad
-            # A loop that resets the entries of a table runs if there are any.
-            is_reset = isinstance(cell.owner, Container) and not isinstance(old, Const | Plain)
-            if (
-                is_named
-                and not is_reset
-                and old
-                and new
-                and old is not new
-                and Const in (type(old), type(new))
-            ):
+            if is_named and old and new and old is not new and Const in (type(old), type(new)):
                 m.set(cell, m.join([new, old], self._loop.node), m.clock)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from contextlib import ExitStack
 from itertools import zip_longest
 from typing import Any
 
@@ -13,9 +12,9 @@ from torchmemlint.analysis.interpret import (
     containers,
     expressions,
     functions,
-    generators,
     heap,
     loops,
+    managers,
     names,
     networks,
     objects,
@@ -23,9 +22,8 @@ from torchmemlint.analysis.interpret import (
     tensors,
 )
 from torchmemlint.analysis.interpret.machine import Exit, Machine
-from torchmemlint.analysis.values.base import Link, Role, Value
+from torchmemlint.analysis.values.base import ANY, Link, Role, Value
 from torchmemlint.analysis.values.data import (
-    ANY,
     Arguments,
     Carried,
     Choice,
@@ -33,7 +31,6 @@ from torchmemlint.analysis.values.data import (
     Item,
     Member,
     Plain,
-    Result,
     Unknown,
     leaves,
 )
@@ -42,18 +39,13 @@ from torchmemlint.analysis.values.objects import (
     Container,
     External,
     Function,
-    Generator,
     Instance,
     Named,
     Namespace,
     Network,
-    Switch,
 )
-from torchmemlint.knowledge import conventions, libraries
-from torchmemlint.project.trees import dotted, last_name
-from torchmemlint.project.work import walk
-
-_CONVERSIONS = frozenset({"append", "cpu", "detach", "float", "item", "numpy", "tolist"})
+from torchmemlint.knowledge import libraries
+from torchmemlint.project.trees import dotted
 
 
 def assign(m: Machine, target: ast.expr, value: Value) -> None:
@@ -196,70 +188,6 @@ def _delete(m: Machine, node: ast.Delete) -> None:
             m.write(cell, None, target)
 
 
-def _with(m: Machine, node: ast.With | ast.AsyncWith) -> None:
-    with ExitStack() as leaving:
-        for item in node.items:
-            entered = _enter(m, m.evaluate(item.context_expr), item.context_expr, leaving)
-            if item.optional_vars:
-                assign(m, item.optional_vars, entered)
-        m.run(node.body)
-
-
-def _enter(m: Machine, manager: Value, node: ast.expr, leaving: ExitStack) -> Value:
-    before, entered, mode = m.grad.value, manager, None
-    name = last_name(getattr(node, "func", node))
-    if isinstance(manager, Switch):
-        before, mode = manager.before or before, manager.setting
-    elif any(isinstance(each, Switch) for each in leaves(manager)):
-        mode = _mode_chosen(m, manager, node)
-    elif isinstance(manager, Generator):
-        yields = generators.enter(m, manager, node, leaving)
-        modes: list[Value] = [
-            Const(site.grad) if site.grad is not None else m.plain(node) for site, _ in yields
-        ]
-        entered, mode = (yields[0][1], m.join(modes, node)) if yields else (Unknown(m.here(node)), None)
-    elif _extends_a_switch(m, manager):
-        mode = Const(False)
-    elif isinstance(manager, Instance) and (method := objects.known_attribute(m, manager, "__enter__", node)):
-        entered, mode = m.call(method, Arguments(), node), m.grad.value
-        if finish := objects.known_attribute(m, manager, "__exit__", node):
-            leaving.callback(_finish, m, finish, node)
-    elif manager.place == "meta" or name in conventions.META_CONTEXTS:
-        leaving.callback(setattr, m, "default_place", m.default_place)
-        m.default_place = "meta"
-    elif name in conventions.GRAD_SWITCHES:
-        mode = Const(False)
-    elif name == "ExitStack":
-        # Whatever mode is entered on it ends with the block.
-        mode = before
-    elif isinstance(manager, Result | Instance):
-        m.note("with", node, Arguments(), manager)
-    if mode is not None:
-        m.set(m.grad, mode, m.clock)
-        leaving.callback(m.set, m.grad, before, m.clock)
-    return entered
-
-
-def _extends_a_switch(m: Machine, manager: Value) -> bool:
-    bases = objects.ancestry(m, manager.cls).external if isinstance(manager, Instance) and manager.cls else []
-    return any(path.rpartition(".")[2] in conventions.GRAD_SWITCHES for path in bases)
-
-
-def _mode_chosen(m: Machine, manager: Value, node: ast.expr) -> Value:
-    """As for `nullcontext() if training else no_grad()`."""
-    if isinstance(manager, Switch):
-        return manager.setting
-    if type(manager) is not Choice:
-        return m.grad.value or manager
-    return Choice(m.here(node), tuple(_mode_chosen(m, each, node) for each in manager.parents), manager.key)
-
-
-def _finish(m: Machine, method: Value, node: ast.AST) -> None:
-    how, m.exit = m.exit, None
-    m.call(method, Arguments(starred=m.plain(node)), node)
-    m.exit = how
-
-
 def _try(m: Machine, node: ast.Try) -> None:
     handlers = [
         each
@@ -282,30 +210,13 @@ def _try(m: Machine, node: ast.Try) -> None:
     def run_body() -> None:
         m.run([*node.body, *node.orelse])
 
-    if handlers and (tried := _tried_as_tensor(node)):
-        is_tensor = m.call(External("torch.is_tensor"), Arguments([m.evaluate(tried)]), node)
-        branches.branch(m, is_tensor, run_body, lambda: handle(handlers), node)
-    elif handlers:
+    if handlers:
         branches.attempt(m, run_body, lambda: handle(handlers), node)
     else:
         run_body()
     how, m.exit = m.exit, None
     m.run(node.finalbody)
     m.exit = m.exit or how
-
-
-def _tried_as_tensor(node: ast.Try) -> ast.expr | None:
-    """`try: return value.item()` fails only for what is no tensor."""
-    calls = [each for statement in node.body for each in walk(statement) if isinstance(each, ast.Call)]
-    if len(node.body) > 1 or any(last_name(each.func) not in _CONVERSIONS for each in calls):
-        return None
-    for call in calls:
-        match call:
-            case ast.Call(ast.Name(), [ast.Name() as tried]) | ast.Call(
-                ast.Attribute(ast.Name() as tried), []
-            ):
-                return tried
-    return None
 
 
 def _match(m: Machine, node: ast.Match) -> None:
@@ -403,8 +314,8 @@ RUNNERS: dict[type[ast.AST], Callable[[Machine, Any], object]] = {
     ast.For: loops.run_for,
     ast.AsyncFor: loops.run_for,
     ast.While: loops.run_while,
-    ast.With: _with,
-    ast.AsyncWith: _with,
+    ast.With: managers.run_with,
+    ast.AsyncWith: managers.run_with,
     ast.Try: _try,
     getattr(ast, "TryStar", ast.Try): _try,
     ast.Match: _match,

@@ -11,8 +11,8 @@ from torchmemlint.analysis.values.base import Over, Role, Value
 from torchmemlint.analysis.values.data import Arguments, Blend, Const, Unknown, constant, leaves
 from torchmemlint.analysis.values.objects import (
     Container,
-    External,
     Instance,
+    Native,
     Optimizer,
     Partial,
     Stream,
@@ -22,9 +22,6 @@ from torchmemlint.knowledge import libraries
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.knowledge import torch_operations as operations
 from torchmemlint.knowledge.torch_operations import Effect
-
-# No function of torch: it calls its second argument in the grad mode that its first gives.
-_IN_MODE = "torch.<in mode>"
 
 
 def call(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | None:
@@ -36,30 +33,37 @@ def call(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | 
         return networks.build(m, path, arguments, node)
     if not path.startswith("torch."):
         return None
-    if path == _IN_MODE:
-        return _call_in_mode(m, arguments, node)
     if changed := arguments.keywords.get("out") or (tensors.works_in_place(m, arguments) and first):
         m.trace.mutations.append((m.here(node), tensors.storage_of(changed)))
     if path.startswith("torch.Tensor.") and first:
         return m.call_method(first, name, arguments.after(1), node)
     if name in layers.WRAPPERS and first:
-        if not first.is_object:
-            first.take_role(Role.MODULE)
-        return first
+        return _wrapped(first, name)
     return (
-        _switch(m, name, first, node)
+        switch(m, path, first, node)
         or _autograd(m, path, arguments, node)
         or _operation(m, path, arguments, node)
         or _object(m, path, arguments, node)
     )
 
 
-def _switch(m: Machine, name: str, first: Value | None, node: ast.AST) -> Value | None:
-    if name in ("no_grad", "enable_grad"):
-        switch = Switch(m.here(node), Const(name == "enable_grad"))
-        return decorate(m, switch, first, node) if first else switch
-    if name == "inference_mode":
-        truth = m.truth(first) if first else True
+def _wrapped(module: Value, wrapper: str) -> Value:
+    """One value stands for the wrapper and for the module in it."""
+    if not module.is_object:
+        module.take_role(Role.MODULE)
+    for each in leaves(module.subject) if wrapper in layers.PARALLEL else ():
+        heap.cell_of(each, layers.PARALLEL[wrapper]).value = each
+    return module
+
+
+def switch(m: Machine, path: str, first: Value | None, node: ast.AST) -> Value | None:
+    """The calls whose result may be a context manager."""
+    name = path.rpartition(".")[2] if path.startswith("torch.") else ""
+    if name in ("no_grad", "enable_grad") or (name == "inference_mode" and (not first or first.is_object)):
+        made = Switch(m.here(node), Const(name == "enable_grad"))
+        return decorate(m, made, first, node) if first else made
+    if name == "inference_mode" and first:
+        truth = m.truth(first)
         return Switch(m.here(node), m.plain(node) if truth is None else Const(not truth))
     if name == "set_grad_enabled" and first:
         return turn(m, Switch(m.here(node), first), True, node)
@@ -84,15 +88,15 @@ def turn(m: Machine, switch: Switch, is_entered: bool, node: ast.AST) -> Switch:
 
 def decorate(m: Machine, switch: Switch, function: Value, node: ast.AST) -> Partial:
     """As `torch.no_grad()(function)` does."""
-    return Partial(m.here(node), External(_IN_MODE), Arguments([switch.setting, function]))
 
+    def run(arguments: Arguments, node: ast.AST) -> Value:
+        before = m.grad.value
+        m.set(m.grad, switch.setting, m.clock)
+        result = m.call(function, arguments.after(1), node)
+        m.set(m.grad, before, m.clock)
+        return result
 
-def _call_in_mode(m: Machine, arguments: Arguments, node: ast.AST) -> Value:
-    before, (mode, function) = m.grad.value, arguments.positional[:2]
-    m.set(m.grad, mode, m.clock)
-    result = m.call(function, arguments.after(2), node)
-    m.set(m.grad, before, m.clock)
-    return result
+    return Partial(m.here(node), Native(run), Arguments([function]))
 
 
 def _autograd(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | None:

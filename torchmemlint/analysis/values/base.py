@@ -19,6 +19,8 @@ ALWAYS = -(10**12)
 NEVER = 10**12
 # The key of the cell for the entries whose places are not known.
 REST = ("rest",)
+# The key of an entry that is not a constant. It may be the same as any other.
+ANY = ("any",)
 
 
 class Link(IntEnum):
@@ -78,6 +80,8 @@ class Value:
     place: Place | None = None
     # The object that it is a part of.
     home: Value | None = None
+    # Its key there, if it is an entry.
+    slot: Hashable = ANY
     # It has an identity and members that the interpreter knows, unlike a tensor or a number.
     is_object = False
     is_tensor = False

@@ -12,8 +12,6 @@ from torchmemlint.knowledge.torch_operations import Effect
 from torchmemlint.project.garbage import track
 from torchmemlint.project.work import spend
 
-# The key of an entry that is not a constant.
-ANY = ("any",)
 _MOST_LEAVES = 32
 
 
@@ -49,7 +47,7 @@ class Counter(Plain):
         self.loop = loop
 
 
-TestKind = Literal["none", "tensor", "graph", "number", "other", "not", "all", "any"]
+TestKind = Literal["none", "tensor", "graph", "number", "in", "other", "not", "all", "any"]
 
 
 class Test(Plain):

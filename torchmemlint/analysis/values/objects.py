@@ -107,6 +107,14 @@ class External(Named):
         self.path = path
 
 
+class Native(Named):
+    """A function that a library makes, such as a wrapper. `run` does what a call of it does."""
+
+    def __init__(self, run: Callable[[Arguments, ast.AST], Value]) -> None:
+        super().__init__()
+        self.run = run
+
+
 class Namespace(Named):
     """A module or a package of the project."""
 

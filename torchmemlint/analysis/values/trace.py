@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from torchmemlint.analysis.values.base import Cell, Frame, Loop, Place, Site, Value
-from torchmemlint.analysis.values.data import ANY, Arguments, Call
+from torchmemlint.analysis.values.base import ANY, Cell, Frame, Loop, Place, Site, Value
+from torchmemlint.analysis.values.data import Arguments, Call
 from torchmemlint.analysis.values.entries import Addition
 from torchmemlint.project.work import Counted
 
@@ -25,7 +25,7 @@ class Store:
 
 @dataclass(eq=False)
 class Drop:
-    """A container loses some entries, or all."""
+    """A container loses some entries, or all: they are removed, or started afresh."""
 
     site: Site
     holder: Value

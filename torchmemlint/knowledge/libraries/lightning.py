@@ -34,12 +34,13 @@ _CALLBACK_HOOKS = {
 }
 
 LIBRARY = Library(
-    words("lightning pytorch_lightning lightning_fabric"),
+    words("lightning pytorch_lightning lightning_fabric lightning_utilities"),
     module_bases=r".*\.LightningModule",
     hooks={
         "LightningModule": {**_HOOKS, "on_before_backward": Hook(live_argument=0)},
         "Callback": _CALLBACK_HOOKS,
     },
+    tree_maps={"apply_to_collection": (2, 0)},
     backward_methods=words("backward manual_backward"),
     wrapping_methods=words("setup_module setup_dataloaders"),
 )

@@ -35,7 +35,7 @@ def are_few_nodes(flow: Flow, keep: Keep, graph: Graph) -> bool:
 
 def _graphs_kept(flow: Flow, keep: Keep) -> int | None:
     """None if the source sets no bound. A counted loop that draws new data stands for a longer one."""
-    tests = (flow.trace.tests.get(choice.key) for choice, _ in keep.resets())
+    tests = (flow.trace.tests.get(reset.key) for reset in keep.resets)
     if periods := [test.period for test in tests if test and test.period]:
         return min(periods)
     loops = flow.leaks.loops[keep.site]

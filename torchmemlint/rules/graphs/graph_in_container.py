@@ -182,7 +182,7 @@ class GraphInContainer(KeepingRule):
         if not (holder and dotted(holder) and keep.is_entry) or keep.site.conditions(keep.loop):
             return UNKNOWN
         flow, named = self.flow, self.syntax.source_of(holder)
-        if flow.project.is_common(last_name(named)) or any(keep.resets()):
+        if flow.project.is_common(last_name(named)) or keep.resets:
             return UNKNOWN
         if isinstance(holder, cst.Name):
             is_shared = len(flow.project.containing(holder.value)) > 1

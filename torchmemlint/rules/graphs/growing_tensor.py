@@ -63,8 +63,8 @@ from torchmemlint.analysis.flow.lineage import (
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.sizes import shape_of
 from torchmemlint.analysis.flow.steps import Step, repetition
-from torchmemlint.analysis.values.base import Site, Value
-from torchmemlint.analysis.values.data import ANY, Alias, Input, Member, Plain, Tensor, integer
+from torchmemlint.analysis.values.base import ANY, Site, Value
+from torchmemlint.analysis.values.data import Alias, Input, Member, Plain, Tensor, integer
 from torchmemlint.findings import Fix
 from torchmemlint.knowledge.torch_operations import Effect
 from torchmemlint.rules.edits import Editor, Node, method_call, render

@@ -159,9 +159,9 @@ def _lasts_one_update(flow: Flow, keep: Keep) -> bool:
         return any(each.site.time > loop.end and each.site.frame is loop.frame for each in steps)
     updates = [each.site for each in steps if each.site.context.loop is loop]
     conditions = {guard.key for site in updates for guard in site.conditions(loop)}
-    for choice, _ in keep.resets():
-        test = flow.trace.tests.get(choice.key)
-        if choice.key in conditions or (isinstance(test, Member) and test.key == accelerate.IS_UPDATING):
+    for reset in keep.resets:
+        test = flow.trace.tests.get(reset.key)
+        if reset.key in conditions or (isinstance(test, Member) and test.key == accelerate.IS_UPDATING):
             return True
     return False
 

@@ -36,8 +36,8 @@ import libcst as cst
 from torchmemlint.analysis.flow.answers import Mark, mark
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.weights import weight_lists
-from torchmemlint.analysis.values.base import Site, Value
-from torchmemlint.analysis.values.data import ANY, Alias, Item, Member
+from torchmemlint.analysis.values.base import ANY, Site, Value
+from torchmemlint.analysis.values.data import Alias, Item, Member
 from torchmemlint.analysis.values.objects import Container, Network, Stream
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.knowledge import torch_layers as layers
