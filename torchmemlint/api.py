@@ -16,8 +16,10 @@ from torchmemlint.settings import absolute_path
 from torchmemlint.settings.finder import SettingsFinder
 
 if TYPE_CHECKING:
-    from torchmemlint.measure.watch.results import Advice, Bounded, Fit, Leak, Peak, Results, Unexplained
+    from torchmemlint.measure.watch.results import Leak, Results
     from torchmemlint.report.measure.memory_report import MemoryReport
+else:
+    Results = object
 
 
 def check_source(
@@ -81,8 +83,8 @@ def check_paths(
     return Run(Linter(finder), found, jobs=jobs).outcome().report
 
 
-class WatchReport:
-    """What `watch` has seen so far. `str()` gives the command's report."""
+class WatchReport(Results):
+    """What `watch` has seen so far, with each key of the JSON report. `str()` gives the command's report."""
 
     def __init__(self, results: Callable[[], Results], step: Callable[[], None]) -> None:
         self._results = results
@@ -92,38 +94,16 @@ class WatchReport:
         """Marks the end of a step, for code that has none of its own or another unit of work."""
         self._step()
 
-    @property
-    def steps(self) -> int:
-        return self._results().steps
+    if not TYPE_CHECKING:
 
-    @property
-    def judged(self) -> bool:
-        """Whether there were enough steps to tell a leak."""
-        return self._results().judged
+        def __getattr__(self, name: str) -> object:
+            # A copy asks for its own attributes before it has any.
+            if name.startswith("_"):
+                raise AttributeError(name)
+            return getattr(self._results(), name)
 
-    @property
-    def leaks(self) -> tuple[Leak, ...]:
-        return self._results().leaks
-
-    @property
-    def bounded(self) -> tuple[Bounded, ...]:
-        return self._results().bounded
-
-    @property
-    def unexplained(self) -> tuple[Unexplained, ...]:
-        return self._results().unexplained
-
-    @property
-    def peak(self) -> Peak:
-        return self._results().peak
-
-    @property
-    def advice(self) -> Advice:
-        return self._results().advice
-
-    @property
-    def fit(self) -> Fit | None:
-        return self._results().fit
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *vars(self._results())]
 
     def to_json(self) -> str:
         from torchmemlint.report.measure import watch_json
@@ -144,7 +124,7 @@ class WatchReport:
 @contextmanager
 def watch(
     *,
-    max_growth: str | float = "1kB",
+    max_growth: str | float | None = None,
     max_peak: str | float | None = None,
     fit: str | float | None = None,
     batch_size: int | None = None,
@@ -163,7 +143,7 @@ def watch(
     from torchmemlint.report.progress import above_the_cursor
     from torchmemlint.report.terminal import printable
     from torchmemlint.runtime.watch.in_process import torch_version, watching
-    from torchmemlint.runtime.watch.options import Options, least_growth
+    from torchmemlint.runtime.watch.options import Options
     from torchmemlint.settings.sizes import parse_size
 
     def announce(leak: Leak, still: bool) -> None:
@@ -171,11 +151,11 @@ def watch(
             notice = Text(f"torchmemlint: {printable(watch_words.announcement(leak, still))}")
             print(above_the_cursor(notice, sys.stderr), end="", file=sys.stderr, flush=True)
 
-    limit = None if fit is None else parse_size(fit)
-    budget = None if max_peak is None else parse_size(max_peak)
-    is_exact = limit is not None or budget is not None
-    options = Options(None, least_growth(parse_size(max_growth)), batch_size, exact_peak=is_exact)
-    collector, ending = Collector(lambda: announcer.note_change()), "running"
+    growth, budget, limit = (
+        None if size is None else parse_size(size) for size in (max_growth, max_peak, fit)
+    )
+    options = Options(None, growth, batch_size, exact_peak=limit is not None or budget is not None)
+    collector, ending = Collector(lambda: announcer.note_change(), growth), "running"
     announcer = Announcer(collector.leaks, announce)
     report = WatchReport(
         lambda: collector.results(torch_version(), ending, fit=limit, limit=budget), lambda: None

@@ -46,11 +46,9 @@ def _watched(test: Any, marker: pytest.Mark) -> Any:
     def run(*args: Any, **kwargs: Any) -> None:
         from torchmemlint.api import watch
         from torchmemlint.measure.watch.limits import failure
-        from torchmemlint.runtime.watch.options import DEFAULT_GROWTH
 
         max_growth, max_peak, repeat = _settings(test, marker)
-        limit = DEFAULT_GROWTH if max_growth is None else max_growth
-        with watch(max_growth=limit, max_peak=max_peak, quiet=True) as report:
+        with watch(max_growth=max_growth, max_peak=max_peak, quiet=True) as report:
             for _ in range(repeat or 1):
                 test(*args, **kwargs)
                 if repeat:

@@ -50,6 +50,8 @@ def replay(
     facts=None,
     loop=None,
     events=(),
+    max_growth=None,
+    max_peak=None,
     **counters,
 ):
     """`counters` give what each has beyond the holder and the `unnamed` bytes that the census counts."""
@@ -92,10 +94,10 @@ def replay(
         "gpus": {},
     }
     progress |= {"heap": 0, "resident": 0, "most_resident": 0, "cost": 0}
-    collector = Collector()
+    collector = Collector(max_growth=max_growth)
     for event in (progress, recorded | (loop or {}), *(progress | event for event in events)):
         collector.hear(1, json.loads(json.dumps({"rank": None, "worker": None, "steps": steps[-1], **event})))
-    return collector.results("2.13", "exit", 0)
+    return collector.results("2.13", "exit", 0, limit=max_peak)
 
 
 def outcome(results):

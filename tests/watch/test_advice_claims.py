@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -155,12 +156,31 @@ def test_a_smoothed_cross_entropy_is_a_mean():
     assert kinds(report)["batch"].setting.endswith("divide the loss by 2")
 
 
-def test_accelerate_accumulates_and_divides_by_itself():
-    net, batch = Stage(), torch.randn(1024, 16)
-    library = {"__name__": "accelerate.accelerator"}
-    exec("def backward(loss): loss.backward()", library)
-    setting = kinds(advised(lambda: library["backward"](net(batch).mean())))["batch"].setting
-    assert "`gradient_accumulation_steps`" in setting and "divide the loss" not in setting
+class Accelerator:
+    def backward(self, loss):
+        loss.backward()
+
+
+class AcceleratedOptimizer:
+    def step(self, optimizer):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("bypassed", [None, "backward", "step"])
+def test_accelerate_accumulates_only_if_it_makes_the_backward_pass_and_the_step(monkeypatch, bypassed):
+    def program():
+        loss = net(torch.randn(1024, 16)).mean()
+        loss.backward() if bypassed == "backward" else Accelerator().backward(loss)
+        optimizer.step() if bypassed == "step" else AcceleratedOptimizer().step(optimizer)
+
+    for name in ("accelerate.accelerator", "accelerate.optimizer"):
+        monkeypatch.setitem(sys.modules, name, sys.modules[__name__])
+    net = Stage()
+    optimizer = torch.optim.SGD(net.parameters())
+    setting = kinds(advised(program))["batch"].setting
+    assert (
+        ("`gradient_accumulation_steps`" in setting) == ("divide the loss" not in setting) == (not bypassed)
+    )
 
 
 class Attention(nn.Module):
@@ -215,6 +235,18 @@ def test_fused_attention_says_all_that_the_kernel_needs(attend, query_size, lear
     measured = peak_by_the_profiler(changed)
     assert remedy.saved_bytes == pytest.approx(report.peak.bytes - measured, rel=0.2)
     assert "fused attention" not in kinds(advised(changed))
+
+
+def test_attention_with_no_graph_is_found_by_what_runs_and_not_by_its_words():
+    def aliased(q, k, v, normalize=torch.softmax):
+        return normalize(q @ k.mT, -1) @ v
+
+    def misnamed(q, k, v, softmax=torch.tanh):
+        return softmax(q @ k.mT) @ v
+
+    offered = [kinds(advised(partial(attending, it, learns=False))) for it in (aliased, misnamed)]
+    assert ["fused attention" in it for it in offered] == [True, False]
+    assert sys.getprofile() is None
 
 
 def test_attention_whose_weights_are_in_the_loss_is_not_fused():

@@ -8,6 +8,7 @@ from watch.recordings import MB, STEPS, blocks, graphs, outcome, replay, tensor
 
 from torchmemlint.cli.watch import exit_status
 from torchmemlint.report.measure import watch_words
+from torchmemlint.report.measure.opening import opening
 from torchmemlint.runtime.census.sizes import Size
 from torchmemlint.runtime.watch.leaks.series import Reading
 
@@ -200,6 +201,36 @@ def test_what_one_pass_collects_is_told_however_small_and_fails_no_run():
 def test_growth_that_is_no_leak_is_not_denied(holder, verdict):
     results = replay(holder)
     assert watch_words.verdict(results).startswith(verdict) and exit_status(results, None, None) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "verdict"),
+    [
+        ({"heap": lambda step: 500 * step}, "No leak above 1 kB a step, but {} gained 500 B a step."),
+        ({"small_objects": lambda step: 96 * step}, "No leak above 1 kB a step, but {} gained 96 B a step."),
+        ({"allocated": lambda step: 512 * step}, "No leak above 1 kB a step, but {} gained 512 B a step."),
+        ({"unnamed": lambda step: 4000 * step}, "No leak found, but {} gained 4 kB a step."),
+        ({"heap": lambda step: 3000 * step, "steps": STEPS[:9]}, "No leak found, but {} gained 3 kB a step."),
+        ({"heap": lambda step: 4000 * step, "work": steady}, "No leak found, but {} gained 4 kB a step."),
+        ({"heap": lambda step: 500 * min(step, 30)}, "No leak: nothing kept growing."),
+    ],
+)
+def test_nor_is_growth_that_has_no_holder(options, verdict):
+    results = replay(**options)
+    assert watch_words.verdict(results).startswith(verdict.format("memory that no holder explains"))
+    assert exit_status(results, 1000, None) == 0
+
+
+@pytest.mark.parametrize("steps", [STEPS[:3], STEPS])
+@pytest.mark.parametrize("max_growth", [None, 1000])
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_a_report_opens_well_only_if_the_run_passes(steps, max_growth, is_exact):
+    peaks = {"kind": "peaks", "recorded": [], "counted": [], "inexact": [], "has_backward": True}
+    peaks |= {"high_water": [("cuda:0", "training", 500, 1)], "final": is_exact}
+    results = replay(steps=steps, events=[peaks], max_growth=max_growth, max_peak=MB)
+    first, passes = opening(results, None), exit_status(results, max_growth, MB) == 0
+    assert passes == (is_exact and (steps == STEPS or not max_growth))
+    assert first.verdict.startswith("Within the limit") == (first.tone == "good") == passes
 
 
 def test_exit_statuses():

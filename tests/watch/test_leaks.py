@@ -207,6 +207,29 @@ def test_an_optimizer_inside_another_is_one_step():
     assert watched(lambda: [outer.step() for _ in range(7)]).steps == 7
 
 
+@pytest.mark.parametrize("change", ["swapped", "remade", "all remade", "remade beside another"])
+def test_each_step_counts_whatever_becomes_of_the_optimizer_and_its_weights(change):
+    def program():
+        kept = [nn.Parameter(torch.ones(1))]
+        optimizer, other = torch.optim.SGD(kept[:]), torch.optim.SGD(kept[:])
+        for _ in range(4):
+            kept += [optimizer, nn.Parameter(torch.ones(1))]
+            if change == "swapped":
+                optimizer.param_groups[0]["params"] = kept[-1:]
+            else:
+                optimizer = torch.optim.SGD(kept[:1] if change == "remade" else kept[-1:])
+            optimizer.step()
+            if change == "remade beside another":
+                other.step()
+
+    assert watched(program).steps == 4
+
+
+def test_the_first_batch_of_each_new_data_set_counts():
+    sets = [[1], [2, 3], [4]]
+    assert watched(lambda: [list(torch.utils.data.DataLoader(it)) for it in sets]).steps == 4
+
+
 def test_a_native_leak_is_told_beside_a_holder_whose_objects_are_traced():
     def program():
         task, libc, names = Task(), ctypes.CDLL(None), []

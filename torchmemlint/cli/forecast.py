@@ -15,7 +15,7 @@ from torchmemlint.measure.forecast.varying import vary
 from torchmemlint.measure.processes import LaunchError, with_python
 from torchmemlint.measure.trial import GRACE_SECONDS, Trial, memory_limit
 from torchmemlint.measure.units import size
-from torchmemlint.runtime.watch.options import DEFAULT_GROWTH, Options, least_growth
+from torchmemlint.runtime.watch.options import Options
 
 _UNSURE = 3
 # Of the time that a run may take.
@@ -64,8 +64,7 @@ def _peak_status(forecast: Forecast, limit: int | None) -> int:
 
 def _forecast(arguments: argparse.Namespace) -> Outcome:
     command = with_python(arguments.command, arguments.python)
-    max_growth = DEFAULT_GROWTH if arguments.max_growth is None else arguments.max_growth
-    options = Options(arguments.steps, least_growth(max_growth), exact_peak=True)
+    options = Options(arguments.steps, arguments.max_growth, exact_peak=True)
     grace = min(GRACE_SECONDS, arguments.timeout * _SHARE_TO_END_A_STEP)
     trial = Trial(
         grace=grace,

@@ -14,12 +14,11 @@ from torchmemlint.measure.watch import limits
 from torchmemlint.measure.watch.programs import watch_program
 from torchmemlint.measure.watch.results import Leak, Results
 from torchmemlint.report.measure import watch_words
-from torchmemlint.runtime.watch.options import DEFAULT_GROWTH, Options, least_growth
+from torchmemlint.runtime.watch.options import Options
 
 
 def main(argv: list[str]) -> int:
     arguments = parse_options(argv)
-    max_growth = DEFAULT_GROWTH if arguments.max_growth is None else arguments.max_growth
     is_exact = arguments.fit is not None or arguments.max_peak is not None
     trial = Trial(
         keep_writes=arguments.keep_writes,
@@ -33,7 +32,7 @@ def main(argv: list[str]) -> int:
         try:
             results = watch_program(
                 with_python(arguments.command, arguments.python),
-                Options(arguments.steps, least_growth(max_growth), arguments.batch_size, exact_peak=is_exact),
+                Options(arguments.steps, arguments.max_growth, arguments.batch_size, exact_peak=is_exact),
                 trial if arguments.steps else None,
                 fit=arguments.fit,
                 limit=lambda: arguments.max_peak,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import importlib
 import importlib.machinery
@@ -77,6 +78,9 @@ class Session:
         self._writer = self._stepper = 0
         self._file = -1
         self.before_halt: list[Callable[[], None]] = []
+        # These come after all of the program's exit handlers, even those that are older than they are.
+        self.at_exit = contextlib.ExitStack()
+        atexit.register(self.at_exit.close)
         self._hook_imports()
 
     def send(self, kind: str, /, **members: object) -> None:

@@ -71,7 +71,10 @@ _REQUEST, _ROUNDING = re.compile(r"ried to allocate ([\d.]+) ([KMG]iB)?"), 20 * 
 
 _AT_MOST = "the figure is only an upper bound, since what it saves in evaluation cannot be told"
 _NOT_STUDIED = "the step with the peak was not recorded in detail"
-_LOADING = "the peak comes while loading, before any step that a remedy would change"
+_OUTSIDE_THE_STEPS = {
+    "loading": "the peak comes while loading, before any step that a remedy would change",
+    "finishing": "the peak comes after the last step, in code that no remedy would change",
+}
 _RAN_OUT = "the step never got to its peak; `torchmemlint forecast` runs it to its end, and gives them"
 
 
@@ -80,8 +83,8 @@ def advise(run: Run, limit: int | None, unfinished: Timeline | None) -> Advice:
     peak = run.peaks[0]
     if peak.bytes < _LEAST_BYTES:
         return Advice(limit)
-    if peak.phase == "loading":
-        return Advice(limit, unknown=_LOADING)
+    if why := _OUTSIDE_THE_STEPS.get(peak.phase or ""):
+        return Advice(limit, unknown=why)
     run = replace(run, timelines=[replace(it) for it in run.timelines])
     unexplained = [it for it in run.peaks if it.phase == "loading" or not _reach(run, it)]
     if peak in unexplained:

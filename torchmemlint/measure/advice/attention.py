@@ -11,7 +11,7 @@ from torchmemlint.measure.advice.changes import Change, Run
 from torchmemlint.measure.advice.course import Course, elements, follow
 from torchmemlint.measure.advice.timeline import Block, Timeline
 from torchmemlint.measure.watch.places import place
-from torchmemlint.runtime.watch.peak.timeline import Layer, Node
+from torchmemlint.runtime.watch.peak.timeline import ATTENTION, SOFTMAXES, Layer, Node
 
 _BATCHED_PRODUCTS = ("Bmm", "Baddbmm")
 _DROPOUTS = ("Mul", "NativeDropout")
@@ -284,7 +284,7 @@ def fused_attention_in_inference(run: Run) -> Iterator[Change]:
     switch = _switch(_layers_around(course.call_at(block.born), course))
     sizes = "the same size" if run.device == "cpu" else f"sizes that are multiples of {_SAFE_HEAD_MULTIPLE}"
     layout = f"{_LAYOUT}, {_ONE_HEAD}; their heads must have {sizes}"
-    if block.at in _lines_with("scaled_dot_product_attention(", course):
+    if course.operation_at(block.born) == ATTENTION:
         setting, caveat = f"{_FELL_BACK}; {layout}", _IF_REMOVED
     else:
         setting = switch or f"{_USE_IT}, with your `scale` and `attn_mask`; {layout}"
@@ -295,7 +295,7 @@ def fused_attention_in_inference(run: Run) -> Iterator[Change]:
 
 
 def _bare_scores(timeline: Timeline) -> Iterator[Block]:
-    """What a line with a softmax makes, if it has room for each pair of positions in its module's input."""
+    """What a softmax makes, if it has room for each pair of positions in its module's input."""
     course, pairs, inputs = timeline.course, {}, {}
     for block in timeline.blocks:
         match block.shape:
@@ -306,20 +306,15 @@ def _bare_scores(timeline: Timeline) -> Iterator[Block]:
             case _:
                 continue
         inputs.update(dict.fromkeys(block.input_of, block.size))
-    by_hand, fused = _lines_with("softmax(", course), _lines_with("scaled_dot_product_attention(", course)
-    made = [(it, course.call_at(it.born)) for it in timeline.blocks if it.at in by_hand or it.at in fused]
+    made = [(it, course.call_at(it.born)) for it in timeline.blocks if course.operation_at(it.born)]
     counts = Counter((call, block.size) for block, call in made)
     for block, call in made:
         if call is None or not pairs.get(call) or block.size % pairs[call]:
             continue
         # A fused kernel makes only its result and a mask. The plain one makes the scores twice.
-        if block.at in by_hand or (counts[call, block.size] > 1 and block.size > inputs[call] * _WIDER):
+        has_fallen_back = counts[call, block.size] > 1 and block.size > inputs[call] * _WIDER
+        if has_fallen_back or course.operation_at(block.born) in SOFTMAXES:
             yield block
-
-
-def _lines_with(words: str, course: Course) -> set[int]:
-    lines = enumerate(map(place, course.places))
-    return {at for at, line in lines if line and words in (line.source or "")}
 
 
 def _without_bare_scores(timeline: Timeline, blocks: list[Block]) -> list[Block]:

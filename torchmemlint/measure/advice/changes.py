@@ -86,4 +86,4 @@ def listed(names: Iterable[str]) -> str:
 
 def recorded_phase(peak: Peak) -> str | None:
     """A program that trains nothing is evaluating, though gradients may be on."""
-    return "training" if peak.unused_graph_bytes else peak.phase
+    return "training" if peak.unused_graph_bytes and peak.phase == "evaluation" else peak.phase

@@ -11,7 +11,7 @@ from itertools import pairwise, starmap
 from operator import attrgetter
 from typing import Any
 
-from torchmemlint.runtime.watch.peak.timeline import Call, Layer, Loading, Node, Optimizer, Stage
+from torchmemlint.runtime.watch.peak.timeline import Call, Layer, Loading, Node, Operation, Optimizer, Stage
 
 Rows = dict[str, Any]
 
@@ -46,6 +46,7 @@ class Course:
         self.calls = [call for call in map(_call, rows["calls"]) if call.began < self.ended]
         self.stages = [stage for stage in starmap(Stage, rows["stages"]) if stage.began < self.ended]
         self.optimizers = [Optimizer(*row) for row in rows["optimizers"]]
+        self.operations = [Operation(*row) for row in rows["operations"]]
         self.loading = Loading(*rows["loading"]) if rows["loading"] else None
         # Oldest first, so each comes after those that made its inputs.
         self.nodes = {row[0]: Node(*row) for row in sorted(rows["nodes"])}
@@ -53,7 +54,7 @@ class Course:
         # When each traced line began, and its place.
         self.lines: list[list[Any]] = rows["lines"]
         self.has_autocast: bool = rows["has_autocast"]
-        # Whether it makes the backward passes.
+        # Whether it makes the backward passes and the optimizers' steps.
         self.has_accelerate: bool = rows["has_accelerate"]
         self.has_bfloat16: bool = rows["has_bfloat16"]
         self.has_activation_checkpointing: bool = rows["has_activation_checkpointing"]
@@ -85,6 +86,10 @@ class Course:
 
     def call_at(self, time: float) -> int | None:
         return self._turns[max(bisect_right(self._turn_times, time) - 1, 0)][1]
+
+    def operation_at(self, time: float) -> str | None:
+        index = bisect_right(self.operations, time, key=attrgetter("began"))
+        return self.operations[index - 1].name if index and time <= self.operations[index - 1].ended else None
 
     def nodes_around(self, time: float) -> tuple[int, float]:
         """The range of the nodes that were made between the calls' nearest beginnings or ends."""

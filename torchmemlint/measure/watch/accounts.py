@@ -25,6 +25,8 @@ _CERTAIN_BESIDE_NEW_SHAPES = 64_000_000
 # Caches fill ever more slowly. So less is a doubt too, from this much, if the heap keeps its pace within
 # this factor.
 _DOUBTFUL_AT_ONE_PACE, _ONE_PACE = 64_000, 1.2
+# From this much at one pace, it is no doubt yet, but it is told.
+_TOLD_AT_ONE_PACE = 8_000
 # A pace is measured between censuses of which each is this much later than the one before.
 _LEAST_SPACING = 1.2
 # One jump is a library that is used for the first time. From the second number on, less in all is a doubt.
@@ -131,30 +133,47 @@ def remainders(
         return []
     found = list(_remainders(stretches[-1], judged, least))
     # A wider census that explains no more does not undo what the narrower ones saw.
-    slight = _at_one_pace([it for it in balances if it.step <= stretches[-1][-1].step], least)
+    seen = [it for it in balances if it.step <= stretches[-1][-1].step]
+    slight = _at_one_pace(seen, books.on_the_heap, _DOUBTFUL_AT_ONE_PACE)
+    if slight and (slight.bytes_per_step < least or _meets_new_shapes(seen)):
+        slight = None
     slight = slight or (None if has_leaks else _in_both_halves(stretches[-1], least))
     if slight and not any(it.kind == "native" and not it.on_device for it in found):
         found.append(Remainder("native", False, *slight, is_certain=False))
     return found
 
 
-def _remainders(balances: list[Balance], judged: list[Series], least: float) -> Iterator[Remainder]:
-    def unnamed(a: Balance, b: Balance) -> Size:
-        named = [_at(series, b.step).minus(_at(series, a.step)) for series in judged]
-        rest = b.counted.minus(a.counted)
-        for gain in named:
-            rest = rest.minus(gain)
-        # Sampling is not exact, and what two holders share may pass from one to the other.
-        return (
-            rest if abs(rest.total) > sum(abs(gain.total) for gain in named) * books.INEXACT_DATA else Size()
-        )
+def slight_remainder(balances: list[Balance], named: list[Series]) -> float:
+    """The bytes a step that steadily came beside the `named` holders', however few they are."""
+    stretches = [it for it in _by_reach(balances) if len(it) > PARTS]
+    if not stretches:
+        return 0
 
+    def unnamed(a: Balance, b: Balance) -> float:
+        rest = _unnamed(named, a, b)
+        return rest.total - max(rest.per_weight, 0)
+
+    found = (
+        books.steady(stretches[-1], gain, 1, 2) or _at_one_pace(stretches[-1], gain, _TOLD_AT_ONE_PACE)
+        for gain in (books.on_the_heap, books.in_small_objects, books.on_devices, unnamed)
+    )
+    return sum(growth.bytes_per_step for growth in found if growth)
+
+
+def _unnamed(named: list[Series], a: Balance, b: Balance) -> Size:
+    gains = [_at(series, b.step).minus(_at(series, a.step)) for series in named]
+    rest = b.counted.minus(a.counted).minus(Size.sum(gains))
+    # Sampling is not exact, and what two holders share may pass from one to the other.
+    return rest if abs(rest.total) > sum(abs(gain.total) for gain in gains) * books.INEXACT_DATA else Size()
+
+
+def _remainders(balances: list[Balance], judged: list[Series], least: float) -> Iterator[Remainder]:
     def unnamed_on_host(a: Balance, b: Balance) -> float:
         steps = b.step - a.step
-        return beyond_metrics(unnamed(a, b)._replace(device=0).times(1 / steps)) * steps
+        return beyond_metrics(_unnamed(judged, a, b)._replace(device=0).times(1 / steps)) * steps
 
     def unnamed_on_devices(a: Balance, b: Balance) -> float:
-        rest = unnamed(a, b)
+        rest = _unnamed(judged, a, b)
         return rest.device - max(rest.per_weight, 0)
 
     def native(a: Balance, b: Balance) -> float:
@@ -180,15 +199,13 @@ def _remainders(balances: list[Balance], judged: list[Series], least: float) -> 
             yield Remainder(kind, on_device, *late, is_certain=False)
 
 
-def _at_one_pace(balances: list[Balance], least: float) -> books.Steady | None:
+def _at_one_pace(balances: list[Balance], gain: books.Gain, least_in_all: float) -> books.Steady | None:
     """Over the last censuses. One stretch may differ, as it does when the watcher drops its own records."""
     pairs = [pair for alike in _by_reach(balances) for pair in pairwise(_far_apart(alike))]
-    stretches = [(books.on_the_heap(a, b), b.step - a.step) for a, b in pairs[-PARTS - 1 :]]
-    rate = statistics.median(gain / steps for gain, steps in stretches)
-    gains = [gain for gain, steps in stretches if rate / _ONE_PACE <= gain / steps <= rate * _ONE_PACE]
-    if rate < least or len(gains) < PARTS or sum(gains) < _DOUBTFUL_AT_ONE_PACE:
-        return None
-    return None if _meets_new_shapes(balances) else books.Steady(rate, sum(gains))
+    stretches = [(gain(a, b), b.step - a.step) for a, b in pairs[-PARTS - 1 :]]
+    rate = statistics.median(size / steps for size, steps in stretches)
+    gains = [size for size, steps in stretches if rate / _ONE_PACE <= size / steps <= rate * _ONE_PACE]
+    return books.Steady(rate, sum(gains)) if len(gains) >= PARTS and sum(gains) >= least_in_all else None
 
 
 def _in_both_halves(balances: list[Balance], least: float) -> books.Steady | None:

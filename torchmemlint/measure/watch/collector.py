@@ -21,8 +21,8 @@ _MOST_RANGES = 4
 
 
 class Collector:
-    def __init__(self, on_census: Callable[[], None] = lambda: None) -> None:
-        self._on_census = on_census
+    def __init__(self, on_census: Callable[[], None] = lambda: None, max_growth: int | None = None) -> None:
+        self._on_census, self._max_growth = on_census, max_growth
         self._processes: dict[int, Process] = defaultdict(Process)
         self._has_faults = False
         self._notes: dict[str, None] = {}
@@ -117,6 +117,7 @@ class Collector:
             bounded=tuple(entry for process in processes for entry in bounded_in(process.loops)),
             unexplained=unexplained,
             slight=tuple(sorted(slight.values(), key=lambda it: -it.bytes_per_step)),
+            max_growth=self._max_growth,
             doubts=tuple(doubts),
             peak=peak,
             other_peaks=tuple(other_peaks),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from torchmemlint.measure.units import size
-from torchmemlint.measure.watch.peaks import NEARLY, Record, phase_name
+from torchmemlint.measure.watch.peaks import NEARLY, STEPLESS, Record, phase_name
 from torchmemlint.measure.watch.results import Fit, Peak
 
 # Fixed bytes, and bytes for each sample.
@@ -29,15 +29,17 @@ def unknown(limit: int, why: str, batch: int | None = None) -> Fit:
 
 def largest_batch(limit: int, event: Record, peaks: list[Peak]) -> Fit:
     """`peaks` are those of one device in the process that sent `event`, highest first."""
-    records = [it for it in event["recorded"] if it["device"] == peaks[0].device and it["phase"] != "loading"]
+    records = [
+        it for it in event["recorded"] if it["device"] == peaks[0].device and it["phase"] not in STEPLESS
+    ]
     if not records:
         return unknown(limit, "no step's allocations were recorded")
     if set(event["inexact"]) - {"loading"} or not event["final"]:
         return unknown(limit, "some allocations were not recorded, such as another thread's or a profiler's")
-    loading = max((peak.bytes for peak in peaks if peak.phase == "loading"), default=0)
-    if loading > limit:
-        batch = records[0]["batch_size"]
-        return Fit(limit, batch, 0, (), (f"loading alone takes {size(loading)}",), "loading")
+    for peak in peaks:
+        if peak.phase in STEPLESS and peak.bytes > limit:
+            why = f"{peak.phase} alone takes {size(peak.bytes)}"
+            return Fit(limit, records[0]["batch_size"], 0, (), (why,), peak.phase)
     fits = [_of_a_phase(limit, record, event) for record in records]
     main = next((it for it in fits if it.phase == "training"), fits[0])
     # Phases with one batch size are taken to share one setting.

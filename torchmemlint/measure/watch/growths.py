@@ -99,6 +99,8 @@ def slight_in(loop: Judgement) -> Iterator[Slight]:
     for growth in loop.slight:
         rate = round(_Found(growth, loop).bytes(growth.rate))
         yield Slight(written(growth.series.path), rate, growth.reason or "", least)
+    if rate := round(loop.slight_remainder):
+        yield Slight(None, rate, "slow" if rate < least else "little", least)
 
 
 def doubts_in(loop: Judgement) -> list[str]:

@@ -16,6 +16,7 @@ class Failure(NamedTuple):
 
 
 GROWTH = Failure("memory grows")
+INEXACT_PEAK = Failure("the peak has a limit, but only a lower bound of it is known", is_measured=False)
 
 
 def failure(results: Results, max_growth: int | None, max_peak: int | None) -> Failure | None:
@@ -30,5 +31,5 @@ def failure(results: Results, max_growth: int | None, max_peak: int | None) -> F
     if max_growth is not None and not results.judged and not results.is_doubted_only_for_one_pass:
         return Failure("growth has a limit, but was not judged; the report says why", is_measured=False)
     if max_peak is not None and results.peak.method != "traced":
-        return Failure("the peak has a limit, but only a lower bound of it is known", is_measured=False)
+        return INEXACT_PEAK
     return None

@@ -25,6 +25,8 @@ class Judgement:
     scale: float = 1
     # What keeps growing and is no leak: it is too slow, a history of numbers, or follows the batch.
     slight: list[Growth] = field(default_factory=list)
+    # The bytes a step that no holder explains, if they are too few for a doubt.
+    slight_remainder: float = 0
 
 
 def judge_loop(event: Event) -> Judgement:
@@ -53,7 +55,9 @@ def judge_loop(event: Event) -> Judgement:
     others = [it for it in series if it.number not in told and it.shares_with is None]
     others += map(Series.from_json, event["slow"])
     slight = [growth for it in others if (growth := _slight(it, setting))]
-    found = Judgement(event, len(balances) > accounts.PARTS, growths, remainders, scale, slight)
+    named = {it.series.number: it.series for it in (*growths, *slight) if it.series.shares_with is None}
+    rest = 0 if remainders or leaks else accounts.slight_remainder(balances, list(named.values()))
+    found = Judgement(event, len(balances) > accounts.PARTS, growths, remainders, scale, slight, rest)
     return found if _counts_in_full(event) else _only_graphs(found)
 
 
@@ -89,4 +93,4 @@ def _cycles(event: Event) -> bool:
 def _only_graphs(found: Judgement) -> Judgement:
     """What a loop collected may be what the next one needs, but not graphs that nothing went through."""
     graphs = [growth for growth in found.growths if growth.verdict == "leak" and growth.kind == "graphs"]
-    return replace(found, is_long_enough=False, growths=graphs, remainders=[], slight=[])
+    return Judgement(found.event, growths=graphs, scale=found.scale)

@@ -14,6 +14,8 @@ Record = dict[str, Any]
 NO_PEAK = Peak(0, None, dict.fromkeys(PARTS, 0))
 # A recorded moment stands for the peak if it is this near to it.
 NEARLY = 0.95
+# The phases before the first step and after the last.
+STEPLESS = ("loading", "finishing")
 _DURING = {"between": "forward"}
 
 
@@ -61,13 +63,13 @@ def counted(record: Record) -> Peak:
 
 
 def _recorded(record: Record, event: Record) -> Peak:
-    is_loading = record["phase"] == "loading"
+    is_stepless = record["phase"] in STEPLESS
     peak = replace(
         counted(record),
         bytes=sum(record["parts"].values()),
         avoidable=tuple(map(held, record["avoidable"])),
-        step=None if is_loading else record["step"],
-        during=None if is_loading else _DURING.get(record["stage"], record["stage"]),
+        step=None if is_stepless else record["step"],
+        during=None if is_stepless else _DURING.get(record["stage"], record["stage"]),
         method="partial" if record["phase"] in event["inexact"] else "traced",
         lines=tuple(Line(at, size, part) for pair, size, part in record["lines"] if (at := place(pair))),
         unused_graph_bytes=0 if event["has_backward"] else record["graph_bytes"],

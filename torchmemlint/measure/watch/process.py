@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import pairwise
 
 from torchmemlint.measure.advice.explaining import Timelines
@@ -74,7 +73,7 @@ class Process:
             self._running.pop(number, None)
         leaks = [growth for growth in loop.growths if growth.verdict == "leak"]
         if leaks and len(self._ended) < _MOST_ENDED_LOOPS:
-            self._ended.append(replace(loop, is_long_enough=False, growths=leaks, remainders=[], slight=[]))
+            self._ended.append(Judgement(loop.event, growths=leaks, scale=loop.scale))
 
     @property
     def loops(self) -> list[Judgement]:

@@ -35,7 +35,7 @@ def watch_program(
     `announce` hears of each leak, and again with False if it proves to be none. `meanwhile` is called often
     while the program runs, and may ask for the results so far.
     """
-    collector = Collector(lambda: announcer.note_change())
+    collector = Collector(lambda: announcer.note_change(), options.max_growth)
     announcer = Announcer(collector.leaks, announce)
     kills = _kills_for_memory()
     details = asdict(options)

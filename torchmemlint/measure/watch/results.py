@@ -159,7 +159,7 @@ class Peak:
     avoidable: tuple[Held, ...] = ()
     device: str | None = None
     rank: int | None = None
-    # "loading", "training" or "evaluation".
+    # "loading", "training", "evaluation", or "finishing" after the last step.
     phase: str | None = None
     step: int | None = None
     # "forward", "backward" or "optimizer".
@@ -265,11 +265,13 @@ class Usage:
 
 @dataclass(frozen=True)
 class Slight:
-    """A holder that kept growing, and is not counted as a leak."""
+    """What kept growing, and is not counted as a leak."""
 
-    holder: str
+    # None for memory that no holder explains.
+    holder: str | None
     bytes_per_step: int
-    # "numbers" for a history of them, "slow" for less than the limit, or "batch" if it follows the batch.
+    # "numbers" for a history of them, "slow" for less than the limit, "batch" if it follows the batch, or
+    # "little" for memory with no holder that has gained too little in all.
     reason: str
     # The bytes a step from which growth is a leak.
     limit: int
@@ -312,6 +314,8 @@ class Results:
     # What a trial would have done to files.
     dropped_writes: tuple[DroppedWrite, ...] = ()
     slight: tuple[Slight, ...] = ()
+    # The bytes a step, if a limit was given.
+    max_growth: int | None = None
 
     @property
     def is_doubted_only_for_one_pass(self) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torchmemlint.measure.forecast.results import Forecast
 from torchmemlint.measure.units import size
+from torchmemlint.measure.watch import limits
 from torchmemlint.measure.watch.results import Remedy, Results
 from torchmemlint.report.measure import forecast_words, peak_words, watch_words
 
@@ -47,6 +48,8 @@ def opening(results: Results, forecast: Forecast | None) -> Opening:
     limit, about_leaks = results.advice.limit_bytes, watch_words.verdict(results)
     is_over = limit is not None and results.peak.bytes > limit
     met = _budget_met(results, forecast)
+    # A forecast's own verdict tells of its peak.
+    unmet = limits.failure(results, results.max_growth, None if forecast else limit)
     details = [*forecast_words.details(forecast)] if forecast else []
     if failure := results.out_of_memory:
         verdict, tone = watch_words.out_of_memory(failure), "bad"
@@ -59,6 +62,11 @@ def opening(results: Results, forecast: Forecast | None) -> Opening:
         )
     elif results.leaks or results.unexplained:
         verdict, tone = about_leaks, "bad"
+    elif unmet == limits.INEXACT_PEAK:
+        least, allowed = size(results.peak.bytes), size(limit or 0)
+        verdict, tone = f"Not judged: the peak is at least {least}, and {allowed} is allowed", "unsure"
+    elif unmet:
+        verdict, tone = about_leaks, "unsure"
     elif forecast:
         verdict, tone = forecast_words.headline(forecast), _TONES[forecast.verdict]
     elif met:

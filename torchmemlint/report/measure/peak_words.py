@@ -37,8 +37,12 @@ def peak(found: Peak, failed: bool = False) -> str:
     when = ", when memory ran out" if failed else f", {_DURING[found.during]}" if found.during else ""
     when += f" of step {found.step:,}" if found.step and found.during and not failed else ""
     least = "at least " if found.method != "traced" and not failed else ""
-    phase = f" in {found.phase}" if found.phase and not failed else ""
+    phase = f" {_phase(found.phase)}" if found.phase and not failed else ""
     return f"Peak{phase}: {least}{size(found.bytes)} of tensors on {found.device}{rank}{when}"
+
+
+def _phase(name: str) -> str:
+    return "after the last step" if name == "finishing" else f"in {name}"
 
 
 def shares(parts: dict[str, int], total: int) -> str:
@@ -169,7 +173,7 @@ def in_brief(others: list[Remedy]) -> str | None:
 
 
 def fit(found: Fit) -> str:
-    room = size(found.limit) + (f", in {found.phase}" if found.phase else "")
+    room = size(found.limit) + (f", {_phase(found.phase)}" if found.phase else "")
     if found.largest_batch is None:
         return f"It is unknown which batch fits in {room}"
     if not found.largest_batch:

@@ -60,7 +60,7 @@ def steps(count: int, kind: str | None) -> str:
 
 def run(results: Results) -> str:
     where = f" on {results.device}, torch {results.torch}" if results.torch else ""
-    ending = _ENDINGS.get(results.ending, "")
+    ending = _ENDINGS.get(results.ending, ", until the program failed" if results.program_status else "")
     return f"Watched {steps(results.steps, results.step_kind)}{where}{ending}."
 
 
@@ -86,9 +86,14 @@ def verdict(results: Results) -> str:
 
 
 def _no_leak(results: Results) -> str:
+    unheld = [it for it in results.slight if it.holder is None]
+    if unheld and unheld[0].reason == "little":
+        return f"No leak found, but {_gaining(unheld)}. A longer run would tell whether that goes on."
     if slow := [it for it in results.slight if it.reason == "slow"]:
-        limit, hint = size(slow[0].limit), "A lower --max-growth names the line."
-        return f"No leak above {limit} a step, but {_gaining(slow)}. {hint}"
+        hint = "names the line" if slow[0].holder else "judges it"
+        return (
+            f"No leak above {size(slow[0].limit)} a step, but {_gaining(slow)}. A lower --max-growth {hint}."
+        )
     if results.slight:
         return f"No leak: {_gaining(results.slight)}, {_HARMLESS[results.slight[0].reason]}."
     if results.bounded:
@@ -99,7 +104,8 @@ def _no_leak(results: Results) -> str:
 def _gaining(holders: Sequence[Slight]) -> str:
     first = holders[0]
     more = f", the fastest of {len(holders)}," if len(holders) > 1 else ""
-    return f"`{first.holder}`{more} gained {size(first.bytes_per_step)} a step"
+    subject = f"`{first.holder}`" if first.holder else "memory that no holder explains"
+    return f"{subject}{more} gained {size(first.bytes_per_step)} a step"
 
 
 def alike(growths: Sequence[G]) -> list[list[G]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 from ..census.frames import Place, place_of, runs_users_code
 from .leaks.series import CACHED_KERNELS
@@ -34,10 +33,16 @@ class Loop:
         self._sources: set[object] = set()
         self._leader: object = None
 
+    def expect(self, source: object) -> None:
+        """One that is made between two steps may take the place of the one that set the pace."""
+        if len(self._sources) <= _MOST_SOURCES:
+            self._sources.add(source)
+
     def counts(self, source: object) -> bool:
         """Of several sources, the one that comes most often sets the pace."""
+        has_no_leader = not self.steps or (self.kind == "batch" and self.at_end_of_pass)
         is_known = source == self._leader or source in self._sources
-        if self.steps and not is_known and len(self._sources) <= _MOST_SOURCES:
+        if not has_no_leader and not is_known and len(self._sources) <= _MOST_SOURCES:
             self._sources.add(source)
             return False
         self._leader = source
@@ -62,6 +67,11 @@ class Clock:
         for loop in (self.main, self.inner):
             if loop:
                 loop.new_work += elements
+
+    def expect_optimizer(self, source: object) -> None:
+        for loop in (self.main, self.inner):
+            if loop and loop.kind == "optimizer":
+                loop.expect(source)
 
     def end_pass(self) -> None:
         for loop in (self.main, self.inner):
@@ -94,12 +104,6 @@ class Clock:
     def _end(self, loop: Loop | None) -> None:
         if loop:
             self._on_end(loop)
-
-
-def optimizer_source(optimizer: Any) -> object:
-    """Tells one from another, without keeping it."""
-    groups = vars(optimizer).get("param_groups")
-    return id(next(iter(groups[0]["params"]), None)) if groups else id(optimizer)
 
 
 def call_site() -> tuple[Place | None, int]:

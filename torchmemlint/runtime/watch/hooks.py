@@ -37,7 +37,7 @@ class Activity(threading.local):
 class Hooks:
     def __init__(self, tell: Listener) -> None:
         self.activity = Activity()
-        self.has_optimizer = self.has_steps = self.has_autocast = False
+        self.has_steps = self.has_autocast = False
         # Whether the calls of the modules inside a model are told too.
         self.follows_layers = False
         # Whether the ends of a model's call and of a backward pass are.
@@ -186,8 +186,9 @@ class Hooks:
 
     def _optimizer_made(self, make: Any) -> Any:
         def __init__(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            self.has_optimizer = True
-            self._stepped.discard(id(optimizer))
+            if not torch.compiler.is_compiling() and not self.activity.compiled:
+                self._stepped.discard(id(optimizer))
+                self._tell("optimizer_made", optimizer)
             make(optimizer, *args, **kwargs)
 
         return __init__

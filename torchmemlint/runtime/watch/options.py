@@ -14,8 +14,8 @@ STEP_KINDS = ("marked", "optimizer", "batch", "call", "backward", "built")
 class Options:
     # Stop after this many steps.
     steps: int | None = None
-    # Bytes a step from which growth is reported.
-    least_growth: float = DEFAULT_GROWTH
+    # The bytes a step, if a limit was given.
+    max_growth: int | None = None
     # The program's batch size, where the first tensor of a batch does not show it.
     batch_size: int | None = None
     # Beside other measurements: no allocation is recorded, and the libraries' own state is not searched.
@@ -23,7 +23,7 @@ class Options:
     # Whether the report needs every allocation, which lifts the limit on the time for recording them.
     exact_peak: bool = False
 
-
-def least_growth(max_growth: float) -> float:
-    """A limit above the default lets a leak pass, but does not hide it."""
-    return min(max_growth, DEFAULT_GROWTH)
+    @property
+    def least_growth(self) -> int:
+        """From which growth is reported. A limit above the default lets a leak pass, but does not hide it."""
+        return DEFAULT_GROWTH if self.max_growth is None else min(self.max_growth, DEFAULT_GROWTH)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import _sitebuiltins
-import atexit
+import contextlib
 import functools
 import os
 import sys
@@ -45,7 +45,10 @@ def attach(session: Session, options: Options, between_steps: Callable[[bool], N
     watcher = Watcher(options, send, session.launch.gpu_name, between_steps)
     watcher.start(session.after_import, fresh=True)
     previous, threading.excepthook = threading.excepthook, thread_failed
-    atexit.register(exiting)
+    session.at_exit.callback(exiting)
+    # These run before any of `atexit`'s. It is too late for one if an exit handler imports torch.
+    with contextlib.suppress(RuntimeError):
+        vars(threading)["_register_atexit"](watcher.tell, "exit_began")
     # No hook is told of a `SystemExit`.
     for owner, name in ((sys, "exit"), (os, "_exit"), (_sitebuiltins.Quitter, "__call__")):
         setattr(owner, name, _noting_failure(getattr(owner, name), watcher))

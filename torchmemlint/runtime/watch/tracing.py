@@ -6,8 +6,8 @@ import functools
 import sys
 import threading
 import time
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Collection
+from types import BuiltinFunctionType, FrameType
 from typing import Any
 
 import torch
@@ -34,6 +34,9 @@ def next_node_number() -> int:
 class Listener:
     """It hears no more once it has taken `seconds`."""
 
+    # The names of the C functions whose calls it hears of, for as long as it has any.
+    functions: Collection[str] = ()
+
     def __init__(self, seconds: float) -> None:
         self.spent = 0.0
         self._seconds = seconds
@@ -49,6 +52,9 @@ class Listener:
         """The event is one of `sys.settrace`'s, or "joined" when a thread's tracing begins or goes on."""
         raise NotImplementedError
 
+    def hear_function(self, name: str, is_beginning: bool) -> None:
+        raise NotImplementedError
+
 
 class Tracer:
     def __init__(self, on_fault: Callable[[Exception], None]) -> None:
@@ -59,7 +65,7 @@ class Tracer:
         self._on_fault = on_fault
         self._lock = threading.RLock()
         self._invitations = Patches()
-        self._function = self._trace
+        self._function, self._profiler = self._trace, self._profile
         self._declined = 0
 
     @property
@@ -118,8 +124,21 @@ class Tracer:
             if frames:
                 self._tell(listeners, frames[0], "joined")
             sys.settrace(self._function)
+        self._set_profiler(sys.gettrace() is self._function and any(it.functions for it in listeners))
+
+    def _set_profiler(self, is_wanted: bool) -> None:
+        if sys.getprofile() is (None if is_wanted else self._profiler):
+            sys.setprofile(self._profiler if is_wanted else None)
+
+    def _profile(self, _: FrameType, event: str, function: Any) -> None:
+        self._declined += 1
+        if type(function) is BuiltinFunctionType and event != "return":
+            for listener in self._listeners:
+                if function.__name__ in listener.functions:
+                    listener.hear_function(function.__name__, event == "c_call")
 
     def leave(self) -> None:
+        self._set_profiler(False)
         if sys.gettrace() is self._function:
             sys.settrace(None)
         if sys.gettrace() is None and threading.get_ident() in self.joined:
@@ -150,6 +169,7 @@ class Tracer:
                     listeners.append(listener)
         if not is_wanted and sys.gettrace() is self._function:
             sys.settrace(None)
+            self._set_profiler(False)
         if not listeners:
             frame.f_trace = None
             return None

@@ -17,7 +17,7 @@ from ..signals import undisturbed
 from ..untraced import untraced
 from ..usage import gpu_usage, host_bytes, most_resident_bytes, resident_bytes
 from .building import Building
-from .clock import Clock, Loop, call_site, optimizer_source
+from .clock import Clock, Loop, call_site
 from .counters import Budget
 from .failures import frames_left_by, message_of, out_of_memory_behind
 from .hooks import AfterImport, Hooks
@@ -37,7 +37,7 @@ _SECONDS_BETWEEN_QUESTIONS = 0.1
 _PATIENCE = 64
 _MOST_FAULTS = 3
 # All that is heard while the program's own profiler runs, beside the main loop's steps.
-_HEARD_ASIDE = ("profiler_began", "profiler_ended", "history_began", "peak_reset", "raised")
+_HEARD_ASIDE = ("profiler_began", "profiler_ended", "history_began", "peak_reset", "raised", "optimizer_made")
 
 
 class Watcher:
@@ -93,7 +93,7 @@ class Watcher:
     def start_afresh(self) -> None:
         """In a forked process, which has its own steps."""
         self._abandon()
-        self._hooks.activity.module = self._hooks.has_optimizer = False
+        self._hooks.activity.module = False
         self._hooks.backward_passes = []
         self._begin(forked=True)
 
@@ -198,6 +198,10 @@ class Watcher:
         stepped, self._stepped_in_backward = self._stepped_in_backward, False
         return self._step(self._count("optimizer", call_site())) if stepped else None
 
+    def _on_optimizer_made(self, optimizer: Any) -> None:
+        self._leaks.has_optimizer = True
+        self._clock.expect_optimizer(id(optimizer))
+
     def _on_optimizer_began(self, optimizer: Any) -> None:
         if torch._C._current_graph_task_id() < 0:
             self._peak.optimizer_began(optimizer, call_site()[0])
@@ -207,7 +211,7 @@ class Watcher:
         if torch._C._current_graph_task_id() >= 0:
             self._stepped_in_backward = self._hooks.follows_calls = True
             return None
-        loop = self._count("optimizer", optimizer_source(optimizer))
+        loop = self._count("optimizer", id(optimizer))
         self._peak.optimizer_ended(optimizer)
         return self._step(loop)
 
@@ -226,6 +230,9 @@ class Watcher:
 
     def _on_raised(self, error: BaseException) -> None:
         self.note_failure(error, fatal=False)
+
+    def _on_exit_began(self, _: None) -> None:
+        self._peak.exit_began()
 
     def _on_peak_reset(self, _: None) -> None:
         self._peak.read_gpus(before_a_reset=True)
@@ -253,7 +260,7 @@ class Watcher:
         if kind not in ("marked", "optimizer", "batch", "call", "backward") or self._clock.is_lesser(kind):
             return None
         if kind == "optimizer":
-            return self._count(kind, optimizer_source(subject))
+            return self._count(kind, id(subject))
         return self._count(kind, call_site() if kind in ("call", "backward") else None)
 
     def _measure(self, item: Any) -> Batch:
@@ -279,7 +286,6 @@ class Watcher:
             return None
         self._read_counters()
         self._peak.stepped(self._memory, loop is self._clock.main, arguments)
-        self._leaks.has_optimizer = self._hooks.has_optimizer
         self._leaks.step(loop, self._memory, may_count=not self._hooks.backward_passes, arguments=arguments)
         return loop
 
@@ -313,7 +319,7 @@ class Watcher:
         if limit and loop and loop is self._clock.main and not self._in_worker:
             ended = loop.steps - (not loop.ends_with_its_event)
             # What is measured beside the watcher may come after a short loop of inference.
-            awaits = loop.kind != "optimizer" and (self._hooks.has_optimizer or self._options.light)
+            awaits = loop.kind != "optimizer" and (self._leaks.has_optimizer or self._options.light)
             enough = ended >= limit * (_PATIENCE if awaits else 1)
             if enough:
                 loop.steps = ended

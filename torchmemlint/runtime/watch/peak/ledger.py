@@ -21,6 +21,8 @@ Fronts = tuple[dict[int, float], dict[int, float]]
 
 # A later step that only equals the peak explains it no better, least of all if its lines are not traced.
 _CLEARLY_HIGHER, _CLEARLY_HIGHER_THAN_TRACED = 1.002, 1.01
+# The rest of the last step, after its optimizer's, may be so much higher than that of the others.
+_HIGHER_THAN_ANY_STEP = 1.05
 # Moments whose fixed bytes differ by less count as one, which bounds their number.
 GRAIN = 2**16
 _MOST_ACTIVATION_SIZES = 1000
@@ -322,6 +324,15 @@ class Ledger:
         self.phase = phase
         if batch_size:
             self.batch_sizes[phase] = max(batch_size, self.batch_sizes.get(phase, 0))
+
+    def steps_ended(self) -> None:
+        """What has come since the last one is a phase of its own, if it went higher than they did."""
+        for account in self.accounts.values():
+            steps, risen = account.certain, account.marks.get(self.phase)
+            if steps and risen and risen.highest > steps.highest * _HIGHER_THAN_ANY_STEP:
+                # It may still grow with the batch.
+                account.marks[self.phase] = replace(steps, fronts=risen.best_fronts())
+                account.marks["finishing"] = risen
 
     def stage_began(self, stage: str, step: int, place: Place | None) -> None:
         # A forward pass need not call a module.

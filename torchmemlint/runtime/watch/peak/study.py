@@ -14,7 +14,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -30,7 +30,20 @@ from ..tracing import Listener, next_node_number
 from .batches import tensors_of
 from .layers import Layers
 from .ledger import Account, Block, Ledger
-from .timeline import SCALES, Call, Life, Loading, Made, Node, Optimizer, Sighting, Stage
+from .timeline import (
+    ATTENTION,
+    SCALES,
+    SOFTMAXES,
+    Call,
+    Life,
+    Loading,
+    Made,
+    Node,
+    Operation,
+    Optimizer,
+    Sighting,
+    Stage,
+)
 
 # By the module of a function that is running when the model is called.
 _FRAMEWORKS = {
@@ -40,6 +53,11 @@ _FRAMEWORKS = {
     "lightning.pytorch.loops.optimization.manual": "manual Lightning",
     "pytorch_lightning.loops.optimization.manual": "manual Lightning",
 }
+# What divides the loss by the batches that are accumulated, and what skips the steps between them.
+_OF_ACCELERATE = (
+    ("accelerate.accelerator", "Accelerator", "backward"),
+    ("accelerate.optimizer", "AcceleratedOptimizer", "step"),
+)
 # As in `at::Reduction`.
 _REDUCTIONS = {1: "mean", 2: "sum"}
 # Each thread numbers its graph nodes from 0, and on a GPU a checkpoint is recomputed in another.
@@ -67,7 +85,10 @@ class Study(Listener):
         self._optimizers: dict[int, Optimizer] = {}
         self._lines: list[tuple[int, int | None]] = []
         self._places: dict[Place, int] = {}
-        self._has_autocast = self._has_accelerate = False
+        self._has_autocast = False
+        # Whether Accelerate has made a backward pass, and whether an optimizer has stepped without it.
+        self._has_accelerate = self._steps_by_itself = False
+        self._operations: list[Operation] = []
         self._made: list[Made] = []
         Simulator.listener = weakref.WeakMethod(self._see_made)
 
@@ -77,8 +98,8 @@ class Study(Listener):
 
     @property
     def rows(self) -> int:
-        tables = self._calls, self._nodes, self._lines, self._stages, self._made, *self._sightings.values()
-        return sum(map(len, tables))
+        tables = self._calls, self._nodes, self._lines, self._stages, self._made, self._operations
+        return sum(map(len, (*tables, *self._sightings.values())))
 
     def now(self) -> int:
         return time.time_ns() - self._began
@@ -95,14 +116,21 @@ class Study(Listener):
             at = self._nearest_line(back) if self._open else self._place(users_place(back))
             self._lines.append((self.now(), at))
 
+    def hear_function(self, name: str, is_beginning: bool) -> None:
+        if is_beginning:
+            self._operations.append(Operation(name, self.now(), 0))
+        elif self._operations:
+            self._operations[-1] = self._operations[-1]._replace(ended=self.now())
+
     def stage_began(self, name: str, phase: str, outputs: Iterable[Any] = ()) -> None:
         """`outputs` are those that a backward pass starts from."""
         roots = [graph_of(it) if isinstance(it, torch.Tensor) else it.node for it in outputs]
         numbers = tuple(self._number(node) for node in roots if node is not None)
         self._walk(roots)
-        if roots and not self._has_accelerate:
-            names = (frame.f_globals.get("__name__") for frame in stack(sys._getframe()))
-            self._has_accelerate = "accelerate.accelerator" in names
+        if name == "optimizer":
+            self._steps_by_itself |= not _is_inside_accelerate()
+        elif roots:
+            self._has_accelerate |= _is_inside_accelerate()
         self._stages.append(Stage(name, phase, self.now(), numbers))
 
     def call_began(self, module: Any, arguments: Any, batch_size: int | None, follows_training: bool) -> None:
@@ -123,6 +151,7 @@ class Study(Listener):
         self._calls.append(
             Call(layer, outer, now, 0, first, first, at, batch_size, *origin, follows_training, *mode)
         )
+        self._listen_for_attention()
         if self._layers.attributes(module).get("batch_first") is False:
             self._see_time_first(next(tensors_of(arguments), None))
 
@@ -151,8 +180,13 @@ class Study(Listener):
         outputs = [tensor for tensor in tensors_of(output) if storages_of(tensor)]
         self._see(outputs, "output", index)
         self._walk(map(graph_of, outputs))
+        self._listen_for_attention()
         if not self._open:
             self._lines.append((self.now(), self._place(users_place(sys._getframe()))))
+
+    def _listen_for_attention(self) -> None:
+        """A graph shows it at less cost."""
+        self.functions = (*SOFTMAXES, ATTENTION) if self._open and not self._nodes else ()
 
     def see_gradients(self) -> None:
         for reference in self._models:
@@ -271,7 +305,8 @@ class Study(Listener):
                 "lines": self._traced_lines(),
                 "places": list(self._places),
                 "has_autocast": self._has_autocast,
-                "has_accelerate": self._has_accelerate,
+                "operations": self._operations,
+                "has_accelerate": self._has_accelerate and not self._steps_by_itself,
                 "has_activation_checkpointing": _has_activation_checkpointing(),
                 "has_bfloat16": _has_bfloat16(device),
             }
@@ -294,6 +329,15 @@ class Study(Listener):
         at, bound_at = self._place(block.place), tuple(map(self._place, block.bound_at))
         facts = block.role, block.scaling, at, block.is_cast_weight, bound_at, read
         return Life(address, block.size, block.born - self._began, died, *facts)
+
+
+def _is_inside_accelerate() -> bool:
+    running = {frame.f_code for frame in stack(sys._getframe())}
+    for module, kind, method in _OF_ACCELERATE:
+        function = getattr(getattr(sys.modules.get(module), kind, None), method, None)
+        if type(function) is FunctionType and function.__code__ in running:
+            return True
+    return False
 
 
 def _has_bfloat16(device: str) -> bool:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 # How a block's size depends on the batch. A doubtful one may be a weight's copy or a sample's.
 FIXED, SCALES, DOUBTFUL = range(3)
+# Torch's own functions, by whatever name or module the program comes to them.
+SOFTMAXES, ATTENTION = ("softmax", "_softmax", "special_softmax"), "scaled_dot_product_attention"
 
 
 class Layer(NamedTuple):
@@ -104,6 +106,14 @@ class Made(NamedTuple):
     address: int
     shape: tuple[int, ...]
     dtype: str
+
+
+class Operation(NamedTuple):
+    """A call of one of `SOFTMAXES` or of `ATTENTION`, while there was no graph to show it."""
+
+    name: str
+    began: int
+    ended: int
 
 
 class Stage(NamedTuple):

@@ -100,6 +100,7 @@ class PeakTracker:
         self._first_node = 0
         self._optimizer_place: Place | None = None
         self._in_optimizer = self._has_backward = False
+        self._last_reading = 0
         self._next_reading = self._tick_overdue = self._next_snapshot = 0.0
         self._memory = self._reported = 0.0
 
@@ -409,8 +410,16 @@ class PeakTracker:
     def read_gpus(self, before_a_reset: bool = False) -> bool:
         """Says whether an allocator's high-water mark has risen well above what was recorded."""
         self._next_reading = time.monotonic() + _SECONDS_BETWEEN_READINGS
+        self._last_reading = time.time_ns()
         risen_to = self.figures.read_gpus(self.phase, self.step, before_a_reset)
         return self.recorder.source is None and risen_to > self._reported * _NEW_RECORD
+
+    def exit_began(self) -> None:
+        if self.phase != "loading":
+            self.recorder.undecided_since = self.recorder.undecided_since or time.time_ns()
+        self._note(Ledger.stage_began, "between", self.step, None)
+        if not self.recorder.source:
+            self.read_gpus()
 
     def finish(self, with_the_program: bool, has_failed: bool) -> None:
         is_settled = with_the_program and bool(self._variables and not self._variables.is_exhausted)
@@ -418,11 +427,17 @@ class PeakTracker:
         # A first step that failed may have been on its way to a backward pass.
         self._has_backward |= has_failed and self.step <= 1
         self.stop_tracing(is_settled)
-        self.read_gpus()
+        ledger, ended = self.recorder.ledger, self.recorder.undecided_since if with_the_program else None
+        if ended:
+            self._note(Ledger.steps_ended)
         if self.recorder.can_drain():
             self.recorder.drain(go_on=False)
+            has_risen_since = any("finishing" in account.marks for account in ledger.accounts.values())
         else:
             self.figures.inexact.add(self.phase)
+            has_risen_since = ended is not None and ended < self._last_reading
+        self.phase = "finishing" if has_risen_since else self.phase
+        self.read_gpus()
         self.report(is_settled, final=True)
         self.recorder.forget()
 
