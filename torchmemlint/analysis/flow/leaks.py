@@ -171,7 +171,7 @@ class Leaks:
         trace, loop = self._run.trace, keep.loop
         if not (keep.is_entry and isinstance(keep.holder, Container)) or loop.over is Over.CALLS:
             return False
-        if not (loop.spans(backward.site.time) and backward.fills_grad and during(trace.named("step"), loop)):
+        if not (_is_repeated(backward, loop) and during(trace.named("step"), loop)):
             return False
         is_cut_short = not keep.holder.max_length and any(each.holder is keep.holder for each in trace.drops)
         is_dropped = is_cut_short or keep.resets
@@ -294,9 +294,13 @@ def _extends_graph(backward: Backward, loop: Loop) -> bool:
     return is_differentiable and not backward.fills_grad and loop.spans(backward.site.time)
 
 
+def _is_repeated(backward: Backward, loop: Loop) -> bool:
+    return backward.fills_grad and loop.goes_on_after(backward.site.time)
+
+
 def _is_never_cut(keep: Keep, backward: Backward) -> bool:
     """Each round's backward pass runs into the graph of all the earlier ones."""
-    if not (keep.loop.spans(backward.site.time) and backward.fills_grad):
+    if not _is_repeated(backward, keep.loop):
         return False
     if keep.addition:
         return bool(keep.in_place) and keep.module is not None

@@ -80,7 +80,7 @@ class Modules:
             is_of_a_library = owner is not None and isinstance(owner.subject, Result) and not is_module(owner)
             return _UNKNOWN if is_of_a_library and not _has_to_do_with_tensors(call) else _MODULE
         if not call.receiver and isinstance(owner, Network):
-            return _MODULE
+            return _UNKNOWN if _builds_a_part(call) else _MODULE
         if owner is None or call.method in libraries.GRAPHLESS_METHODS:
             return _UNKNOWN
         is_used_as_tensor = call.result is not None and _is_used_as_tensor(call.result)
@@ -161,6 +161,12 @@ def _uses_its_module(method: Scope) -> bool:
         for operand in ast.iter_child_nodes(node)
     )
     return any(root_name(each) in (own, "super") for each in operands)
+
+
+def _builds_a_part(call: Call) -> bool:
+    """A constructor may be given the classes of its layers."""
+    is_in_constructor = any(each.frame.scope.name == "__init__" for each in call.site.stack())
+    return is_in_constructor and not _has_to_do_with_tensors(call)
 
 
 def _takes_data(call: Call) -> bool:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import TypeVar
 
 from torchmemlint.analysis.interpret.machine import Exit, Machine
-from torchmemlint.analysis.values.base import ANY, Cell, Changes, Context, Guard, Link, Value
+from torchmemlint.analysis.values.base import ANY, Cell, Changes, Context, Guard, Link, Loop, Value
 from torchmemlint.analysis.values.data import (
     Alias,
     Choice,
@@ -190,9 +190,11 @@ def _run_both(
     outcomes: list[tuple[Changes, Exit | None, Context]] = []
     start = m.clock
     for context, side in sides:
-        mark = len(m.journal)
+        mark, begun = len(m.journal), m.clock
         m.context = context
         side()
+        for loop in _loops_ended(before, m.exit):
+            loop.endings.append(range(begun + 1, m.clock + 1))
         changes = {cell: cell.value for cell, _, _ in m.journal[mark:]}
         while len(m.journal) > mark:
             cell, value, written = m.journal.pop()
@@ -219,6 +221,13 @@ def _run_both(
             m.set(cell, value, m.clock)
     else:
         _merge(m, going if truth else going[::-1], node, key, start)
+
+
+def _loops_ended(context: Context, how: Exit | None) -> Iterator[Loop]:
+    loop = context.loop if how in (Exit.BREAK, Exit.RETURN) else None
+    while loop and loop.frame is context.frame:
+        yield loop
+        loop = loop.outer if how is Exit.RETURN else None
 
 
 def _merge(

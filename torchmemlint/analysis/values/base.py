@@ -213,6 +213,8 @@ class Loop:
     items: list[Value] = field(default_factory=list)
     carried: dict[Cell, Value] = field(default_factory=dict)
     left: list[Changes] = field(default_factory=list)
+    # The times spent in branches that end it.
+    endings: list[range] = field(default_factory=list)
     # For each value that a round stores, all that it reaches when the round ends.
     left_behind: dict[Value, Value] = field(default_factory=dict)
 
@@ -221,6 +223,10 @@ class Loop:
 
     def spans(self, time: int) -> bool:
         return self.start <= time <= self.end
+
+    def goes_on_after(self, time: int) -> bool:
+        spend(len(self.endings))
+        return self.spans(time) and not any(time in each for each in self.endings)
 
 
 class Guard(NamedTuple):

@@ -87,6 +87,9 @@ class LoaderTensorsKept(CollectingRule):
                 return None
         if not has_workers(loader) or not _is_tensor(piece.keep, chain, loader):
             return None
+        if any(each.place == "device" for each in batch.contents):
+            # Its entries were moved in place.
+            return None
         is_pinned = "pin_memory" in options and constant(options["pin_memory"]) is not False
         method = "copy" if isinstance(piece.value, Plain) else "clone"
         report = self.report(

@@ -7,12 +7,13 @@ from collections.abc import Callable, Hashable, Iterator
 
 import libcst as cst
 
-from torchmemlint.analysis.flow.answers import NO, YES, Answer, Mark, text_at, unless
+from torchmemlint.analysis.flow.answers import NO, YES, Answer, Mark, maybe, text_at, unless
 from torchmemlint.analysis.flow.graphs import is_trainable
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.leaks import Fate, Graph
 from torchmemlint.analysis.flow.lineage import effect_of, is_one_of
 from torchmemlint.analysis.flow.mentions import mentions_anywhere, mentions_in
+from torchmemlint.analysis.flow.modules import is_module
 from torchmemlint.analysis.flow.questions import Flow, anchor
 from torchmemlint.analysis.flow.sizes import shape_of
 from torchmemlint.analysis.flow.steps import Step, during, repetition, streams_in
@@ -86,8 +87,12 @@ def _is_handed_on(flow: Flow, keep: Keep) -> bool:
 
 
 def _piles_up_as_seen(flow: Flow, keep: Keep, graph: Graph) -> Answer:
-    if graph.exists != YES or graph.fate is Fate.RAISES:
+    if graph.exists != YES:
         return graph.exists
+    if all(_may_only_convert(each, keep) for each in graph.sources):
+        return maybe("the call may hand its argument back, as a move to a device does")
+    if graph.fate is Fate.RAISES:
+        return YES
     if graph.fate is Fate.RETAINED:
         # A few backward passes that change no weights may be meant to go through the whole chain.
         return (
@@ -111,6 +116,13 @@ def _piles_up_as_seen(flow: Flow, keep: Keep, graph: Graph) -> Answer:
             "each round gives the model a single token",
         )
     )
+
+
+def _may_only_convert(source: Value, keep: Keep) -> bool:
+    """As in `x = convert(x)`, where only a backward pass suggests that it is a module."""
+    if not isinstance(source, Result) or any(map(is_module, source.call.callee.homes())):
+        return False
+    return source is keep.value and keep.chain.issuperset(source.call.arguments.values())
 
 
 def gradients_on(flow: Flow, site: Site, within: Frame) -> list[Hashable]:
