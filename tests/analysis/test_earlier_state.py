@@ -34,6 +34,7 @@ def codes(text):
         ("off = torch.no_grad()\noff.__enter__()\noff.__exit__(None, None, None)\ncollect()", True),
         ("with contextlib.ExitStack() as stack:\n stack.enter_context(torch.no_grad())\n collect()", False),
         ("with contextlib.ExitStack() as stack:\n stack.enter_context(torch.no_grad())\ncollect()", True),
+        ("with torch.set_grad_enabled(mode=not True): collect()", False),
         ("torch.inference_mode()(collect)()", False),
         ("collect = torch.no_grad(collect)\ncollect()", False),
         ("torch.no_grad()(print)()\ncollect()", True),
@@ -64,6 +65,7 @@ def test_a_grad_mode_can_be_entered_without_its_own_with(code, leaks):
         ("copy.deepcopy(model).requires_grad_(False)", True),
         ("model = torch.nn.Sequential(model.requires_grad_(False), torch.nn.ReLU())", False),
         ("model = torch.nn.Sequential(model.requires_grad_(False), other)", True),
+        ("model.weight.requires_grad = False", True),
         ("model = torch.jit.freeze(torch.jit.script(model.eval()))", False),
     ],
 )
@@ -202,3 +204,9 @@ def test_a_condition_that_is_written_twice_has_one_answer(condition):
     centre(first), centre(torch.ones(1, 4, requires_grad=True))
     centre.mean.sum().backward()
     assert codes(text) == ["TML103"] * (first.grad is not None)
+
+
+@pytest.mark.parametrize("code", ["model.weight.requires_grad = False", "model.weight.requires_grad_()"])
+def test_an_embedding_is_frozen_with_its_one_weight(code):
+    text = START.replace("Linear", "Embedding").replace("ones(8, 4)", "arange(4)") + code + "\ncollect()"
+    assert codes(text) == ["TML102"] * keeps_a_graph(text)

@@ -29,7 +29,7 @@ def test_scripts_and_notebooks_in_order_and_once(project):
 
 def test_environments_and_tool_folders_are_skipped(project):
     touch(project, "any/pyvenv.cfg", "any/x.py", "conda/conda-meta/history", "conda/x.py")
-    touch(project, ".ipynb_checkpoints/x.ipynb", "lib/site-packages/x.py", "env/cartpole.py")
+    touch(project, ".ipynb_checkpoints/x.ipynb", ".history/x.py", "lib/site-packages/x.py", "env/cartpole.py")
     assert found() == ["env/cartpole.py"]
 
 

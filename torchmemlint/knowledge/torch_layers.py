@@ -78,6 +78,7 @@ GRAPH_PACKAGES = ("torch_geometric.nn.", "torch_geometric_temporal.nn.", "dgl.nn
 POOLING = words("AvgPool2d MaxPool2d avg_pool2d max_pool2d")
 CONTAINERS = frozenset({"ModuleDict", "ModuleList", "Sequential"})
 RETURN_TUPLES = words("AdaptiveLogSoftmaxWithLoss GRU LSTM LSTMCell MultiheadAttention RNN")
+TABLES = words("Embedding EmbeddingBag")
 # Wrappers that stand for the module that they are given. The first kind has it in this attribute.
 PARALLEL = dict.fromkeys(words("DataParallel DistributedDataParallel FullyShardedDataParallel"), "module")
 WRAPPERS = words("compile convert_sync_batchnorm script spectral_norm weight_norm").union(PARALLEL)

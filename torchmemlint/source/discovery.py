@@ -15,7 +15,8 @@ from torchmemlint.source.tracked import Tracked
 
 _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages", "__pypackages__"})
 _SKIPPED_FOLDERS = _INSTALL_FOLDERS | {
-    *(".git", ".hg", ".svn", ".direnv", ".eggs", ".ipynb_checkpoints", ".mypy_cache", ".nox", ".pixi"),
+    *(".git", ".hg", ".svn", ".history", ".ipynb_checkpoints"),
+    *(".direnv", ".eggs", ".mypy_cache", ".nox", ".pixi"),
     *(".pytest_cache", ".ruff_cache", ".torchmemlint_cache", ".tox", ".venv", "__pycache__", "node_modules"),
 }
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from functools import cache
 
-from torchmemlint.analysis.flow.lineage import ingredients
 from torchmemlint.analysis.values.base import ANY, Link, Role, Value
 from torchmemlint.analysis.values.data import (
     Alias,
@@ -16,7 +15,6 @@ from torchmemlint.analysis.values.data import (
     Input,
     Item,
     Member,
-    Plain,
     Result,
     Tensor,
     leaves,
@@ -24,7 +22,7 @@ from torchmemlint.analysis.values.data import (
 from torchmemlint.analysis.values.objects import Network
 from torchmemlint.analysis.values.trace import Backward, Trace
 from torchmemlint.knowledge.torch_operations import Effect
-from torchmemlint.project.work import Counted, spend
+from torchmemlint.project.work import Counted, reachable, spend
 
 _SUMS = frozenset({"add", "sub", "stack", "cat"})
 
@@ -141,7 +139,7 @@ class Evidence:
         if value.has_role(Role.LEAF):
             return True
         if isinstance(value, Carried) and isinstance(value.entry, Const | Tensor):
-            return not _is_a_count(value)
+            return not _takes_no_graph(value)
         return value.link is Link.GRAPH and not value.is_object and any(map(self._is_computed, value.parents))
 
 
@@ -150,14 +148,18 @@ def _use_of(call: Call) -> Hashable:
     return call.callee, call.freezing, call.site.node if call.site.context.depth else None
 
 
-def _is_a_count(carried: Carried) -> bool:
-    """It starts as a number, and only numbers go into it."""
-    parts = ingredients(carried.next or carried, carried.loop.start)
-    others = (each for each in parts if each is not carried)
+def _takes_no_graph(carried: Carried) -> bool:
+    """It starts without one, and only numbers and what is cut from its graph go into it."""
+
+    def made_from(value: Value) -> list[Value]:
+        following = [value.next] if isinstance(value, Carried) and value.next else []
+        return [*value.parents, *following] if value.link is not Link.NONE else []
+
+    parts = list(reachable(list[Value]([carried]), made_from))
     # An argument or a setting brings no graph from the loop.
-    kinds = Const | Plain | Choice | Tensor | Input | Member
-    are_numbers = all(isinstance(each, kinds) and not each.is_tensor for each in others)
-    return type(carried.entry) is Const and are_numbers
+    kinds = Carried | Choice | Tensor | Input | Member
+    are_plain = all(each.link is Link.NONE or isinstance(each, kinds) for each in parts)
+    return are_plain and not any(each.has_role(Role.LEAF) for each in parts)
 
 
 def _is_collected(value: Value, depth: int = 6) -> bool:

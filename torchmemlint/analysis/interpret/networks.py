@@ -336,6 +336,9 @@ def set_requires_grad(m: Machine, value: Value, wanted: Value, node: ast.AST) ->
     if _is_from(value, "modules"):
         whole = value.parents[0].parents[0]
         set_state(m, whole, FROZEN, frozen if _takes_all(m, value, node) else m.plain(node), node)
+    if isinstance(table := value.subject.home, Network) and table.layer in layers.TABLES:
+        # It has no other weight.
+        set_state(m, table, FROZEN, frozen, node)
     if isinstance(value, Network) or truth is not True or value.has_role(Role.MODULE):
         set_state(m, value, FROZEN, frozen, node)
         if truth is False and value.has_role(Role.LEAF):

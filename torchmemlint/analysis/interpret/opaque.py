@@ -245,12 +245,17 @@ def step(m: Machine, optimizer: Value, name: str, arguments: Arguments, node: as
         with loops.repeating(m, function.scope.node, Over.CALLS) as loop:
             loop.hook = Hook()
             result = m.call(function, Arguments(), node)
-    elif _is_discarded(m, node):
+    elif _is_discarded(m, node) and not _takes_the_loss(optimizer):
         result = m.plain(node)
     else:
         return unknown_method(m, optimizer, name, arguments, node)
     m.note(name, node, arguments, result, optimizer)
     return result
+
+
+def _takes_the_loss(optimizer: Value) -> bool:
+    makers = (each.call.callee for each in optimizer.homes() if isinstance(each, Result))
+    return any(isinstance(each, External) and each.path in libraries.DIFFERENTIATING for each in makers)
 
 
 def inherited(m: Machine, receiver: Value, name: str, arguments: Arguments, node: ast.AST) -> Value:

@@ -32,6 +32,8 @@ LIVE_OUTPUTS = frozenset(name for library in LIBRARIES for name in library.live_
 SEQUENCE_OUTPUTS = frozenset(name for library in LIBRARIES for name in library.sequence_outputs)
 SUBSCRIBE_METHODS = frozenset(name for each in LIBRARIES if each.driver for name in each.driver.subscribe)
 HOOK_NAMES = frozenset(name for library in LIBRARIES for hooks in library.hooks.values() for name in hooks)
+# They give optimizers whose `step` takes the loss, and differentiates it.
+DIFFERENTIATING = frozenset({"higher.innerloop_ctx", "higher.get_diff_optim"})
 
 
 def library_of(path: str) -> Library:
