@@ -8,11 +8,10 @@ from math import prod
 
 from torchmemlint.analysis.flow.lineage import earlier_forms, members, name_of, new_tensors_in
 from torchmemlint.analysis.flow.sizes import parts_of, shape_of
-from torchmemlint.analysis.flow.steps import streams_in
 from torchmemlint.analysis.flow.widths import LARGE_BATCH, numbers_recorded, reads_tokens, whole_models
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Call, Item, Result, Tensor, integer
-from torchmemlint.analysis.values.objects import Container, External, Network, Stream
+from torchmemlint.analysis.values.objects import Container, External, Network, Stream, streams_in
 from torchmemlint.analysis.values.trace import Trace
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.knowledge.libraries import vision

@@ -107,10 +107,3 @@ def new_tensors_in(values: Iterable[Value]) -> list[Value]:
         return () if effect_of(value) is Effect.CUTS or value.is_object else value.parents
 
     return [each for each in reachable(values, made_from) if effect_of(each) is Effect.CUTS]
-
-
-def first_value(value: Value) -> Value:
-    """What a variable that loops carry had before their first round."""
-    while isinstance(value, Carried):
-        value = value.entry
-    return value

@@ -84,11 +84,6 @@ def body_of(loop: Loop) -> list[ast.stmt]:
     return loop.node.body if isinstance(loop.node, ast.For | ast.While) else []
 
 
-def streams_in(source: Value | None) -> Iterator[Value]:
-    """It, and what it takes its items from."""
-    return reachable(filter(None, [source]), lambda each: each.parents if isinstance(each, Stream) else ())
-
-
 def is_loader(source: Value) -> Answer:
     """Maybe, if only a name or a wrapper suggests it."""
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torchmemlint.analysis.interpret import heap, loops
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.values.base import ANY, Value
-from torchmemlint.analysis.values.data import Alias, Arguments, Const, Plain, constant, integer
+from torchmemlint.analysis.values.data import Alias, Arguments, Const, Plain, constant, first_value, integer
 from torchmemlint.analysis.values.objects import Container, ContainerKind, Lazy, Stream
 from torchmemlint.knowledge import python
 
@@ -66,8 +66,8 @@ def update(m: Machine, table: Container, arguments: Arguments, node: ast.AST) ->
 
 
 def _merge(m: Machine, table: Container, source: Container, node: ast.AST) -> None:
-    for name in [name for name, cell in source.cells.items() if cell.value and name is not ANY]:
-        _store(m, table, Const(name), heap.load(m, source, Const(name), node), node)
+    for name, value in heap.load_known(m, source, node).items():
+        _store(m, table, Const(name), value, node)
     if source.is_exact:
         return
     key = m.plain(node, *source.unknown_keys)
@@ -117,7 +117,7 @@ def part(m: Machine, container: Container, bounds: ast.Slice, node: ast.AST) -> 
     given = (bounds.lower, bounds.upper, bounds.step)
     lower, upper, step = limits = [integer(m.frame.seen.get(each)) if each else None for each in given]
     if container.is_exact and limits.count(None) == given.count(None) and step != 0:
-        keys = [key for key in container.cells if key is not ANY][lower:upper:step]
+        keys = container.known_keys()[lower:upper:step]
         entries = [heap.load(m, container, Const(key), node) for key in keys]
         return heap.sequence(m, container.kind, entries, node)
     made = heap.some_of(m, container.kind, [heap.all_of(m, container, node)], node)
@@ -198,7 +198,7 @@ def _set_default(m: Machine, table: Container, key: Value, default: Value, node:
     cell = heap.cell_of(table, heap.key_of(key))
     if cell.key is ANY and not heap.is_empty(default):
         heap.store(m, table, key, default, node)
-    elif cell.value is None or constant(heap.first_value(cell)) is None:
+    elif cell.value is None or constant(first_value(cell.value)) is None:
         cell.value, table.is_exact = default, False
         heap.adopt(table, default)
         default.slot = cell.key

@@ -42,8 +42,7 @@ def _arguments(m: Machine, node: ast.Call) -> Arguments:
         if keyword.arg:
             arguments.keywords[keyword.arg] = value
         elif isinstance(value, Container):
-            keys = [key for key, cell in value.cells.items() if isinstance(key, str) and cell.value]
-            arguments.keywords |= {key: heap.load(m, value, Const(key), keyword) for key in keys}
+            arguments.keywords |= {str(key): each for key, each in heap.load_known(m, value, node).items()}
             if not value.is_exact:
                 arguments.double_starred = heap.fetched(m, value, value.loose(), keyword)
         else:

@@ -180,11 +180,9 @@ def follow(
         m.trace.exposures += arguments.values()
     m.trace.frames.append(frame)
     m.visited.add(scope)
-    context = outer.copy()
-    context.frame = frame
     grad = m.grad.value
     m.running[scope] += 1
-    with m.within(context):
+    with m.inside(frame):
         bind(m, function, arguments)
         forced = _forced_grad_mode(m, function) if is_wrapped else None
         if forced:

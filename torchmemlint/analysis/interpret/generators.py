@@ -35,18 +35,16 @@ def send(m: Machine, generator: Generator, value: Value, node: ast.AST) -> Value
         return Unknown(m.here(node))
     if generator.frame is None:
         generator.frame = Frame(function.scope, function.closure, receiver=function.receiver)
-        setting_up = m.context.copy()
-        setting_up.frame = generator.frame
         is_older = m.context.loop is not None and generator.born < m.context.loop.start
         if not is_older:
             generator.frame.start = m.clock
-        with m.aside(generator.frame) if is_older else m.within(setting_up):
+        with m.aside(generator.frame) if is_older else m.inside(generator.frame):
             functions.bind(m, function, generator.arguments)
             m.run(body[: body.index(loop)])
-    frame, context = generator.frame, m.context.copy()
-    frame.caller, frame.sent, context.frame = m.here(node), value, frame
+    frame = generator.frame
+    frame.caller, frame.sent = m.here(node), value
     frame.start = frame.caller.time
-    with m.within(context):
+    with m.inside(frame):
         m.run(loop.body)
         m.exit = None
     return frame.yields[-1][1] if frame.yields else Unknown(m.here(node))
@@ -77,10 +75,8 @@ def _split_at_yield(body: list[ast.stmt]) -> tuple[list[ast.stmt], list[ast.stmt
 
 
 def _resume(m: Machine, frame: Frame, rest: list[ast.stmt]) -> None:
-    context = m.context.copy()
-    context.frame = frame
     how, m.exit, grad = m.exit, None, m.grad.value
-    with m.within(context):
+    with m.inside(frame):
         m.run(rest)
     m.exit = how
     m.set(m.grad, grad, m.clock)

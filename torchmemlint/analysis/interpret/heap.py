@@ -29,10 +29,17 @@ from torchmemlint.analysis.values.data import (
     Plain,
     Tensor,
     constant,
+    first_value,
     leaves,
 )
 from torchmemlint.analysis.values.entries import SHORT_WINDOW, Addition, Entries, Window, is_earlier_rounds
-from torchmemlint.analysis.values.objects import Container, ContainerKind, Instance, Network, Stream
+from torchmemlint.analysis.values.objects import (
+    Container,
+    ContainerKind,
+    Instance,
+    Network,
+    streams_in,
+)
 from torchmemlint.analysis.values.trace import Drop
 from torchmemlint.knowledge.torch_operations import ZEROS, Effect
 from torchmemlint.project.work import reachable, spend
@@ -81,8 +88,7 @@ def open_with(container: Container, entries: Value) -> None:
 
 
 def copy(m: Machine, source: Container, kind: ContainerKind, node: ast.AST) -> Container:
-    keys = [key for key, cell in source.cells.items() if cell.value and key is not ANY]
-    made = allocate(m, kind, {key: _read(m, source, source.cells[key]) for key in keys}, node)
+    made = allocate(m, kind, {key: _read(m, source, source.cells[key]) for key in source.known_keys()}, node)
     made.count, made.fields, made.unknown_keys = source.count, source.fields, source.unknown_keys
     if not source.is_exact:
         open_with(made, _rest(m, source, node))
@@ -158,7 +164,8 @@ def load(m: Machine, container: Container, key: Value, node: ast.AST, default: V
         cell = _first_use(m, container, name, default, node)
     options = [_read(m, container, cell)] if cell else []
     if name is ANY:
-        options += [each for each in container.members() if not (cell and each is first_value(cell))]
+        chosen = cell and cell.value and first_value(cell.value)
+        options += [each for each in container.members() if each is not chosen]
     elif container.rest and not (cell and cell.written > container.rest.written):
         options += container.loose()
     if default is not None and not (cell and container.is_exact):
@@ -167,6 +174,10 @@ def load(m: Machine, container: Container, key: Value, node: ast.AST, default: V
     if is_certain and len(options) == 1 and name is not ANY and not container.fetched_from:
         return options[0]
     return fetched(m, container, options, node)
+
+
+def load_known(m: Machine, container: Container, node: ast.AST) -> dict[Hashable, Value]:
+    return {key: load(m, container, Const(key), node) for key in container.known_keys()}
 
 
 def load_any(m: Machine, container: Container, node: ast.AST) -> Value:
@@ -206,8 +217,7 @@ def fetched(m: Machine, container: Value, options: list[Value], node: ast.AST) -
 
 def _is_a_guess(value: Value) -> bool:
     """Beside objects, a constant or what earlier rounds have left says nothing more."""
-    while type(value) is Carried:
-        value = value.entry
+    value = first_value(value)
     return isinstance(value, Const | Entries) or (type(value) is Choice and not value.leaves)
 
 
@@ -227,13 +237,6 @@ def member(m: Machine, owner: Value, key: Hashable, node: ast.AST, may_change: b
     part = Member(m.here(node), owner, key)
     part.subject = value
     return part
-
-
-def first_value(cell: Cell) -> Value | None:
-    value = cell.value
-    while type(value) is Carried:
-        value = value.entry
-    return value
 
 
 def _place_in(container: Value, key: Value) -> Hashable:
@@ -428,10 +431,8 @@ def _note_filled_item(m: Machine, item: Value, value: Value, node: ast.AST) -> N
     loop = m.context.loop
     if loop is None or loop.over is not Over.UNKNOWN or isinstance(item, Network) or type(value) is Const:
         return
-    sources = reachable(
-        filter(None, [loop.source]), lambda each: each.parents if type(each) is Stream else ()
-    )
     taken_from = item.fetched_from if item.is_object else (item.via,) if isinstance(item, Alias) else ()
+    sources = streams_in(loop.source)
     for container in (each for each in sources if each in taken_from and each.born < loop.start):
         fields = some_of(m, "list", (), node)
         adopt(container, fields)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from torchmemlint.analysis.interpret import heap, loops, objects, torch_calls
 from torchmemlint.analysis.interpret.machine import Machine
-from torchmemlint.analysis.values.base import ANY, Over, Value
+from torchmemlint.analysis.values.base import Over, Value
 from torchmemlint.analysis.values.data import Arguments, Const, Plain
 from torchmemlint.analysis.values.entries import Entries
 from torchmemlint.analysis.values.objects import (
@@ -41,7 +41,7 @@ def call(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | 
         case "builtins.map", [function, *sources]:
             return _map(m, function, sources, lambda row: Arguments(list(row)), node)
         case "itertools.starmap", [function, rows]:
-            return _map(m, function, [rows], lambda row: _spread(m, row[0], node), node)
+            return _map(m, function, [rows], lambda row: loops.spread(m, row[0], node), node)
         case "threading.Thread", _ if isinstance(target := arguments.get(1, "target"), Function):
             return _thread(m, target, arguments, node)
         case "torch.vmap" | "torch.func.vmap", [function, *_]:
@@ -91,19 +91,12 @@ def _map(
     frame = m.frame
 
     def make(row: Sequence[Value]) -> Value:
-        context = m.context.copy()
-        context.frame = frame
-        with m.within(context):
+        with m.inside(frame):
             return m.call(function, arguments_for(row), node)
 
     lazy = Lazy(m.here(node), tuple(sources), make)
     lazy.put(function)
     return lazy
-
-
-def _spread(m: Machine, row: Value, node: ast.AST) -> Arguments:
-    known = loops.elements(m, row, node)
-    return Arguments(known) if known else Arguments(starred=m.item_of(row, node))
 
 
 def _reduce(m: Machine, function: Value, source: Value, start: list[Value], node: ast.AST) -> Value:
@@ -125,10 +118,8 @@ def _on_leaves(m: Machine, function: Value, tree: Value, node: ast.AST, depth: i
         return tree
     if not (isinstance(tree, Container) and depth):
         return m.call(function, Arguments([tree]), node)
-    keys = [key for key, cell in tree.cells.items() if cell.value and key is not ANY]
-    entries = {
-        key: _on_leaves(m, function, heap.load(m, tree, Const(key), node), node, depth - 1) for key in keys
-    }
+    known = heap.load_known(m, tree, node)
+    entries = {key: _on_leaves(m, function, value, node, depth - 1) for key, value in known.items()}
     made = heap.allocate(m, tree.kind, entries, node)
     made.fields = tree.fields
     if not tree.is_exact:

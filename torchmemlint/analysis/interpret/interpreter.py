@@ -29,7 +29,7 @@ from torchmemlint.analysis.interpret import (
 )
 from torchmemlint.analysis.interpret.machine import Machine, Wrapping
 from torchmemlint.analysis.values.base import Loop, Role, Value
-from torchmemlint.analysis.values.data import Arguments, Choice, Const, Member, Plain, Unknown
+from torchmemlint.analysis.values.data import Arguments, Const, Member, Plain, Unknown, objects_among
 from torchmemlint.analysis.values.objects import (
     Class,
     Container,
@@ -95,8 +95,8 @@ class Interpreter(Machine):
     def wrapping(self, function: Function) -> Wrapping:
         return decorators.wrapping(self, function)
 
-    def _for_each(self, choice: Choice, action: Callable[[Value], Value], node: ast.AST) -> Value:
-        options = [leaf for leaf in choice.leaves if type(leaf) is not Const]
+    def _for_each(self, choice: Value, action: Callable[[Value], Value], node: ast.AST) -> Value:
+        options = objects_among(choice)
         for option in options[_MOST_RECEIVERS:]:
             self.escape(option, node)
             if isinstance(option, Instance | Function):
@@ -112,8 +112,7 @@ class Interpreter(Machine):
 
     def attribute(self, owner: Value, name: str, node: ast.AST) -> Value:
         if not owner.is_object:
-            if _has_objects(owner):
-                assert isinstance(owner, Choice)
+            if objects_among(owner):
                 return self._for_each(owner, lambda leaf: self.attribute(leaf, name, node), node)
             return self.plain(node) if type(owner) is Const else opaque.attribute(self, owner, name, node)
         if isinstance(owner, External):
@@ -180,7 +179,7 @@ class Interpreter(Machine):
             result = torch_calls.decorate(self, callee, arguments.positional[0], node)
         elif isinstance(callee, RecordType):
             result = objects.named_tuple(self, callee, arguments, node)
-        elif isinstance(callee, Choice) and _has_objects(callee):
+        elif objects_among(callee):
             result = self._for_each(callee, lambda leaf: self.call(leaf, arguments, node), node)
         return result or opaque.call(self, callee, arguments, node)
 
@@ -209,20 +208,16 @@ class Interpreter(Machine):
     def call_method(self, receiver: Value, name: str, arguments: Arguments, node: ast.AST) -> Value:
         if name == "__call__" and not isinstance(receiver, Super | Class | External):
             return self.call(receiver, arguments, node)
+        if objects_among(receiver):
+            return self._for_each(receiver, lambda leaf: self.call_method(leaf, name, arguments, node), node)
         if not receiver.is_object:
-            if isinstance(receiver, Choice) and _has_objects(receiver):
-                return self._for_each(
-                    receiver, lambda leaf: self.call_method(leaf, name, arguments, node), node
-                )
             return opaque.call_method(self, receiver, name, arguments, node)
         if isinstance(receiver, External | Namespace):
             return self.call(self.attribute(receiver, name, node), arguments, node)
         if isinstance(receiver, Container):
             return containers.call_method(self, receiver, name, arguments, node)
         if isinstance(receiver, RecordType | Class) and name == "_make" and (row := arguments.get(0)):
-            known = loops.elements(self, row, node)
-            fields = Arguments(known) if known else Arguments(starred=self.item_of(row, node))
-            return self.call(receiver, fields, node)
+            return self.call(receiver, loops.spread(self, row, node), node)
         if isinstance(receiver, Generator) and name == "send" and arguments.positional:
             return generators.send(self, receiver, arguments.positional[0], node)
         if isinstance(receiver, Optimizer) and name in ("step", "zero_grad"):
@@ -278,10 +273,6 @@ class Interpreter(Machine):
             or meters.call_method(self, receiver, name, arguments, node)
             or opaque.inherited(self, receiver, name, arguments, node)
         )
-
-
-def _has_objects(value: Value) -> bool:
-    return type(value) is Choice and any(leaf.is_object for leaf in value.leaves)
 
 
 def _is_inherited(m: Machine, network: Network, name: str, node: ast.AST) -> bool:

@@ -22,6 +22,7 @@ from torchmemlint.analysis.values.data import (
     Result,
     Unknown,
     leaves,
+    objects_among,
 )
 from torchmemlint.analysis.values.objects import Container, Generator, Instance, Lazy, Network, Stream
 from torchmemlint.knowledge import python
@@ -124,9 +125,20 @@ def for_each(m: Machine, source: Value, node: ast.AST, take: Callable[[Value], o
         take(m.item_of(source, node))
 
 
-def some_item_of(m: Machine, source: Value, node: ast.AST) -> Value:
+def each_of(m: Machine, source: Value, node: ast.AST) -> list[Value]:
     items: list[Value] = []
     for_each(m, source, node, items.append)
+    return items
+
+
+def spread(m: Machine, row: Value, node: ast.AST) -> Arguments:
+    """`*row`."""
+    known = elements(m, row, node)
+    return Arguments(known) if known is not None else Arguments(starred=m.item_of(row, node))
+
+
+def some_item_of(m: Machine, source: Value, node: ast.AST) -> Value:
+    items = each_of(m, source, node)
     return m.join(items, node) if items else m.plain(node)
 
 
@@ -195,9 +207,7 @@ def defer(m: Machine, node: ast.GeneratorExp) -> Lazy:
 
     def make(row: Sequence[Value]) -> Value:
         made: list[Value] = []
-        context = m.context.copy()
-        context.frame = frame
-        with m.within(context), _own_names(m, node):
+        with m.inside(frame), _own_names(m, node):
             _run_clause(m, node.generators, row[0], node, lambda: made.append(m.evaluate(node.elt)))
         return m.join(made, node) if made else m.plain(node)
 
@@ -229,10 +239,9 @@ def elements(m: Machine, source: Value, node: ast.AST) -> list[Value] | None:
     if isinstance(source, Container):
         if not source.is_exact or source.has_role(Role.LOADER) or len(source.cells) > heap.MOST_POSITIONS:
             return None
-        keys = [key for key, cell in source.cells.items() if cell.value and key is not ANY]
-        return [
-            Const(key) if source.kind == "dict" else heap.load(m, source, Const(key), node) for key in keys
-        ]
+        if source.kind == "dict":
+            return list(map(Const, source.known_keys()))
+        return list(heap.load_known(m, source, node).values())
     if not isinstance(source, Stream) or source.kind not in ("zip", "enumerate", "items", "same", "lazy"):
         return None
     if not source.is_one_to_one:
@@ -306,8 +315,7 @@ def count(source: Value) -> int | None:
 def item_of(m: Machine, source: Value, node: ast.AST, loop: Loop | None) -> Value:
     spend()
     source = _iterator(m, source, node)
-    if type(source) is Choice and any(leaf.is_object for leaf in source.leaves):
-        options = [leaf for leaf in source.leaves if type(leaf) is not Const]
+    if options := objects_among(source):
         items = (item_of(m, leaf, node, loop) for leaf in options)
         # With a progress bar or without, the items are the same.
         distinct = {each.parents[0].subject if type(each) is Item else each: each for each in items}

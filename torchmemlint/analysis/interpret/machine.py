@@ -253,6 +253,12 @@ class Machine(ABC):
     def within(self, context: Context) -> _Within:
         return _Within(self, context)
 
+    def inside(self, frame: Frame) -> _Within:
+        """Run a block among another function's variables, under the loops and conditions that hold here."""
+        context = self.context.copy()
+        context.frame = frame
+        return _Within(self, context)
+
     @contextmanager
     def aside(self, frame: Frame) -> Iterator[None]:
         """Run code that had run before this run began. Its times are negative, and no branch undoes it."""

@@ -23,6 +23,7 @@ from torchmemlint.analysis.values.data import (
     constant,
     integer,
     leaves,
+    objects_among,
 )
 from torchmemlint.analysis.values.objects import Container, External, Instance, Network, Stream
 from torchmemlint.knowledge.torch_operations import Effect
@@ -172,10 +173,8 @@ def is_slicing(index: ast.expr) -> bool:
 
 
 def subscript(m: Machine, owner: Value, key: Value, node: ast.Subscript) -> Value:
-    if type(owner) is Choice and any(leaf.is_object for leaf in owner.leaves):
-        return m.join(
-            [subscript(m, leaf, key, node) for leaf in owner.leaves if type(leaf) is not Const], node
-        )
+    if options := objects_among(owner):
+        return m.join([subscript(m, each, key, node) for each in options], node)
     if isinstance(owner, Container):
         if isinstance(node.slice, ast.Slice):
             return containers.part(m, owner, node.slice, node)
@@ -214,8 +213,8 @@ def subscript(m: Machine, owner: Value, key: Value, node: ast.Subscript) -> Valu
 
 def store_subscript(m: Machine, owner: Value, key: Value, value: Value, node: ast.Subscript) -> None:
     statement = m.statement
-    if type(owner) is Choice and any(leaf.is_object for leaf in owner.leaves):
-        for leaf in owner.leaves:
+    if options := objects_among(owner):
+        for leaf in options:
             store_subscript(m, leaf, key, value, node)
     elif isinstance(owner, Container) and isinstance(node.slice, ast.Slice):
         items = containers.collect(m, "list", [value], statement) if value is owner else value

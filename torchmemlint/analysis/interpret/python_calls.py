@@ -223,7 +223,7 @@ def _chain(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Val
 
 @_handles("itertools.chain.from_iterable")
 def _flatten(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
-    return _some_of(m, _each_of(m, first, node), node)
+    return _some_of(m, loops.each_of(m, first, node), node)
 
 
 @_handles("filter itertools.filterfalse itertools.takewhile itertools.dropwhile")
@@ -265,12 +265,6 @@ def _next(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Valu
     return item
 
 
-def _each_of(m: Machine, source: Value, node: ast.AST) -> list[Value]:
-    items: list[Value] = []
-    loops.for_each(m, source, node, items.append)
-    return items
-
-
 @_handles("itertools.accumulate")
 def _accumulate(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
     return heap.some_of(m, "tuple", [_sum(m, first, Arguments([first]), node)], node)
@@ -295,7 +289,7 @@ def _sum(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value
     if isinstance(first, Plain):
         return m.plain(node, first)
     if isinstance(start := arguments.get(1, "start"), Container):
-        return containers.collect(m, start.kind, [start, *_each_of(m, first, node)], node)
+        return containers.collect(m, start.kind, [start, *loops.each_of(m, first, node)], node)
     if isinstance(first, Stream | Generator):
         first = containers.collect(m, "list", [first], node)
     terms = [first if isinstance(first, Container) else m.item_of(first, node), *arguments.values()[1:]]

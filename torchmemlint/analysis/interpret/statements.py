@@ -26,13 +26,13 @@ from torchmemlint.analysis.values.base import ANY, Link, Role, Value
 from torchmemlint.analysis.values.data import (
     Arguments,
     Carried,
-    Choice,
     Const,
     Item,
     Member,
     Plain,
     Unknown,
     leaves,
+    objects_among,
 )
 from torchmemlint.analysis.values.objects import (
     Class,
@@ -75,7 +75,7 @@ def _store_attribute(m: Machine, owner: Value, target: ast.Attribute, value: Val
     elif target.attr in ("data", "grad") and not owner.is_object:
         m.trace.mutations.append((m.here(target), owner.subject))
     else:
-        for leaf in leaves(owner) if any(each.is_object for each in leaves(owner)) else [owner]:
+        for leaf in objects_among(owner) or [owner]:
             if isinstance(leaf, Class | Namespace):
                 names.store_in(m, leaf, target.attr, value, target)
             elif isinstance(leaf, Named | Plain) and not isinstance(leaf, Function):
@@ -89,15 +89,9 @@ def _unpack(m: Machine, value: Value, target: ast.Tuple | ast.List) -> list[Valu
     star = next(
         (position for position, each in enumerate(target.elts) if isinstance(each, ast.Starred)), size
     )
-    if type(value) is Choice and any(leaf.is_object for leaf in value.leaves):
-        fitting = [
-            leaf
-            for leaf in value.leaves
-            if type(leaf) is not Const and (star < size or loops.count(leaf) in (None, size))
-        ]
-        rows = [_unpack(m, leaf, target) for leaf in fitting]
-        if rows:
-            return [m.join(list(column), target) for column in zip(*rows, strict=True)]
+    fitting = [each for each in objects_among(value) if star < size or loops.count(each) in (None, size)]
+    if rows := [_unpack(m, each, target) for each in fitting]:
+        return [m.join(list(column), target) for column in zip(*rows, strict=True)]
     value = containers.drained(m, value, target) if star < size else value
     known = loops.elements(m, value, target) if value.is_object else None
     if known is not None and len(known) == size and star == size:

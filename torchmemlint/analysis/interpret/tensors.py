@@ -24,7 +24,7 @@ from torchmemlint.analysis.values.data import (
     integer,
     leaves,
 )
-from torchmemlint.analysis.values.objects import Container, External, Stream
+from torchmemlint.analysis.values.objects import Container, External, Stream, streams_in
 from torchmemlint.analysis.values.trace import Backward, Move
 from torchmemlint.knowledge import conventions
 from torchmemlint.knowledge.libraries import TORCH_PACKAGES
@@ -37,7 +37,6 @@ from torchmemlint.knowledge.torch_operations import (
     SHAPED_METHODS,
     Effect,
 )
-from torchmemlint.project.work import reachable
 
 _SHARES_STORAGE = (Effect.VIEWS, Effect.CONVERTS)
 _WEIGHTS = ("weights",)
@@ -267,8 +266,7 @@ def _weights_with(m: Machine, tensor: Value, node: ast.AST) -> Value:
 def goes_with_a_weight(value: Value) -> bool:
     """A loop takes it from a list, beside each of a module's weights."""
     loop = value.site.context.loop if isinstance(value, Alias | Item) and value.subject is value else None
-    source = loop.source if loop else None
-    streams = reachable(filter(None, [source]), lambda each: each.parents if isinstance(each, Stream) else ())
+    streams = streams_in(loop.source) if loop else ()
     return any(isinstance(each, Stream) and each.kind == "weights" for each in streams)
 
 

@@ -236,6 +236,13 @@ def leaves(value: Value) -> tuple[Value, ...]:
     return (value,) if value.leaves is None else value.leaves
 
 
+def objects_among(value: Value) -> list[Value]:
+    """For a choice that has objects, each option that can be used as one. Otherwise none."""
+    if type(value) is not Choice or not any(leaf.is_object for leaf in value.leaves):
+        return []
+    return [leaf for leaf in value.leaves if type(leaf) is not Const]
+
+
 def either(site: Site, options: Iterable[Value], key: Hashable = None) -> Value:
     distinct = tuple(dict.fromkeys(options))
     first = distinct[0]
@@ -260,3 +267,10 @@ class Carried(Unknown):
             self.leaves = (*leaves(entry), self)
         elif isinstance(entry.subject, Unknown) or entry.has_role(Role.LEAF) or cell.is_buffer:
             self.subject = self if type(entry) is Const else entry.subject
+
+
+def first_value(value: Value) -> Value:
+    """What a variable that loops carry had before their first round."""
+    while type(value) is Carried:
+        value = value.entry
+    return value

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from torchmemlint.analysis.values.base import ALWAYS, Frame, Link, Over, Site, Value
+from torchmemlint.analysis.values.base import ALWAYS, ANY, Frame, Link, Over, Site, Value
 from torchmemlint.analysis.values.data import Arguments, Unknown, leaves
 from torchmemlint.analysis.values.entries import is_earlier_rounds
 from torchmemlint.project.garbage import track
 from torchmemlint.project.modules import Module, Scope
-from torchmemlint.project.work import spend
+from torchmemlint.project.work import reachable, spend
 
 
 class Object(Value):
@@ -38,6 +38,9 @@ class Container(Object):
     def __init__(self, site: Site, kind: ContainerKind) -> None:
         super().__init__(site)
         self.kind = kind
+
+    def known_keys(self) -> list[Hashable]:
+        return [key for key, cell in self.cells.items() if cell.value and key is not ANY]
 
     def loose(self) -> list[Value]:
         """The entries whose places are not known."""
@@ -73,6 +76,11 @@ class Stream(Object):
         super().__init__(site, parents, Link.NONE if kind in ("weights", "modules", "range") else Link.GRAPH)
         self.kind = kind
         self.over = over
+
+
+def streams_in(source: Value | None) -> Iterator[Value]:
+    """It, and what it takes its items from."""
+    return reachable(filter(None, [source]), lambda each: each.parents if isinstance(each, Stream) else ())
 
 
 class Lazy(Stream):

@@ -55,7 +55,6 @@ from torchmemlint.analysis.flow.lineage import (
     SAME_DATA,
     earlier_forms,
     effect_of,
-    first_value,
     ingredients,
     later_forms,
     uses_of,
@@ -64,7 +63,7 @@ from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.sizes import shape_of
 from torchmemlint.analysis.flow.steps import Step, repetition
 from torchmemlint.analysis.values.base import ANY, Site, Value
-from torchmemlint.analysis.values.data import Alias, Input, Member, Plain, Tensor, integer
+from torchmemlint.analysis.values.data import Alias, Input, Member, Plain, Tensor, first_value, integer
 from torchmemlint.findings import Fix
 from torchmemlint.knowledge.torch_operations import Effect
 from torchmemlint.rules.edits import Editor, Node, method_call, render

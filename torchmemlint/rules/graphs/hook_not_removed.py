@@ -54,10 +54,10 @@ from torchmemlint.analysis.flow.lineage import earlier_forms
 from torchmemlint.analysis.flow.mentions import mentions_in
 from torchmemlint.analysis.flow.modules import is_module
 from torchmemlint.analysis.flow.questions import Flow
-from torchmemlint.analysis.flow.steps import Step, during, repetition, streams_in
+from torchmemlint.analysis.flow.steps import Step, during, repetition
 from torchmemlint.analysis.values.base import Frame, Loop, Role, Site, Value
 from torchmemlint.analysis.values.data import Alias, Const, Counter, Input, Item, Plain, Test, leaves
-from torchmemlint.analysis.values.objects import Container, External, Function, Instance, Stream
+from torchmemlint.analysis.values.objects import Container, External, Function, Instance, Stream, streams_in
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.knowledge.libraries import registers_hooks, vision

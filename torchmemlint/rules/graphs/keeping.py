@@ -16,10 +16,10 @@ from torchmemlint.analysis.flow.mentions import mentions_anywhere, mentions_in
 from torchmemlint.analysis.flow.modules import is_module
 from torchmemlint.analysis.flow.questions import Flow, anchor
 from torchmemlint.analysis.flow.sizes import shape_of
-from torchmemlint.analysis.flow.steps import Step, during, repetition, streams_in
+from torchmemlint.analysis.flow.steps import Step, during, repetition
 from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Member, Result, leaves
-from torchmemlint.analysis.values.objects import Container, Lazy
+from torchmemlint.analysis.values.objects import Container, Lazy, streams_in
 from torchmemlint.findings import Edit, Fix, Level
 from torchmemlint.knowledge.libraries import accelerate
 from torchmemlint.knowledge.python import REMOVES

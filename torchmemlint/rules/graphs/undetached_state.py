@@ -52,11 +52,11 @@ import libcst as cst
 from torchmemlint.analysis.flow.answers import YES, Answer, maybe, unless
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.leaks import Fate, Graph
-from torchmemlint.analysis.flow.lineage import first_value, ingredients, name_of
+from torchmemlint.analysis.flow.lineage import ingredients, name_of
 from torchmemlint.analysis.flow.reach import returned_by
 from torchmemlint.analysis.flow.steps import body_of
 from torchmemlint.analysis.values.base import Value
-from torchmemlint.analysis.values.data import Call, Input, Member, Result, leaves
+from torchmemlint.analysis.values.data import Call, Input, Member, Result, first_value, leaves
 from torchmemlint.analysis.values.objects import Ancestry, Container, Network
 from torchmemlint.findings import Fix
 from torchmemlint.knowledge import torch_layers as layers

@@ -45,10 +45,10 @@ from functools import partial
 import libcst as cst
 
 from torchmemlint.analysis.flow.answers import YES
-from torchmemlint.analysis.flow.steps import is_loader, streams_in
+from torchmemlint.analysis.flow.steps import is_loader
 from torchmemlint.analysis.values.base import Value
 from torchmemlint.analysis.values.data import Item, Member
-from torchmemlint.analysis.values.objects import External, Stream
+from torchmemlint.analysis.values.objects import External, Stream, streams_in
 from torchmemlint.findings import Fix
 from torchmemlint.project.modules import Scope
 from torchmemlint.rules.edits import Editor
