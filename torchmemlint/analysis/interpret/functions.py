@@ -5,15 +5,16 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from torchmemlint.analysis.interpret import branches, heap, names, summaries
+from torchmemlint.analysis.interpret import branches, heap, names
 from torchmemlint.analysis.interpret.machine import Exit, Machine
-from torchmemlint.analysis.values.base import ANY, Context, Frame, Over, Site, Value
+from torchmemlint.analysis.values.base import ALWAYS, ANY, Context, Frame, Over, Site, Value
 from torchmemlint.analysis.values.data import (
     Arguments,
     Const,
     Member,
     Plain,
     Result,
+    Tensor,
     Unknown,
     either,
     integer,
@@ -38,6 +39,7 @@ _FOREIGN_DEPTH = 2
 _MOST_FAR_CALLS = 24
 # Containers of tensors seldom nest deeper.
 _MOST_RECURSION = 5
+_MOST_IDLE_STEPS = 300
 _OF_A_MODEL = torch_layers.MODULE_METHODS.union(BACKWARD_METHODS, ["forward", "DataLoader"])
 
 
@@ -55,19 +57,38 @@ def call(m: Machine, function: Function, arguments: Arguments, node: ast.AST) ->
     is_given_data = any(each.is_tensor or isinstance(each, Result | Network) for each in arguments.values())
     if _is_a_query(m, function, arguments):
         return m.plain(node, *arguments.values(), name=function.scope.name)
-    if not is_given_data and summaries.is_idle(m, function):
+    if not is_given_data and _is_idle(m, function):
         return None
     if _is_far_afield(m, function, arguments):
         if is_given_data:
             depth = "1 call" if _distance(m) == 1 else f"{_FOREIGN_DEPTH} calls"
             m.note_limit(f"this was followed only {depth} deep into other files")
         return None
-    key = summaries.key_for(m, function, arguments)
-    if key in m.summaries:
-        return m.summaries[key](arguments, node)
-    with summaries.recording(m, key, function, arguments) as record:
-        result = record.result = follow(m, function, arguments, node).result
+    start, effects, stores = m.clock, _effects(m), len(m.trace.stores)
+    result = follow(m, function, arguments, node).result
+    data = (each for each in arguments.values() if each.is_tensor or isinstance(each, Result))
+    kept = (each for each in m.trace.stores[stores:] if isinstance(each.value, Tensor))
+    if effects != _effects(m) or any(data) or any(kept):
+        m.idle_steps[function.scope] = ALWAYS
+    else:
+        m.idle_steps[function.scope] += m.clock - start
     return result
+
+
+def _effects(m: Machine) -> tuple[object, ...]:
+    trace = m.trace
+    return (
+        len(trace.backwards),
+        len(trace.moves),
+        len(trace.operations["build"]),
+        m.module_calls,
+        m.grad.value,
+    )
+
+
+def _is_idle(m: Machine, function: Function) -> bool:
+    """Its earlier calls have cost much and did nothing with a model, as in code that saves or configures."""
+    return m.idle_steps[function.scope] > _MOST_IDLE_STEPS and not isinstance(function.receiver, Network)
 
 
 def can_follow(m: Machine, scope: Scope) -> bool:

@@ -396,7 +396,6 @@ def add(m: Machine, holder: Value, value: Value, node: ast.AST) -> None:
             position = len(each.cells)
             each.cells[position] = Cell(each, position, value, each.born, m.clock)
             each.put(value)
-            m.oldest_written = min(m.oldest_written, each.born)
         else:
             _add(m, each, value, node)
         if value.is_object and value.home is None and not isinstance(value, Network):
@@ -498,7 +497,6 @@ def _add(m: Machine, holder: Value, entry: Value, node: ast.AST, key: Value | No
 def _set_rest(m: Machine, holder: Value, entries: Value) -> None:
     _rest(m, holder, entries.site.node)
     assert holder.rest
-    m.oldest_written = min(m.oldest_written, holder.born)
     m.set(holder.rest, entries, m.clock)
     holder.put(entries)
     if isinstance(holder, Container):

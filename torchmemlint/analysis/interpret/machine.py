@@ -94,9 +94,6 @@ class Machine(ABC):
         self.conditions: dict[Hashable, Test] = {}
         self.wrappings: dict[Scope, Wrapping] = {}
         self.caches: dict[Scope, Container] = {}
-        self.summaries: dict[Hashable, Callable[[Arguments, ast.AST], Value]] = {}
-        # Counts what a call does besides giving a result.
-        self.oldest_written = 0
         self.gave_up_at: Site | None = None
         # The calls that were not followed for being too far away or too many, and why.
         self.limits: list[tuple[Site, str]] = []
@@ -231,7 +228,6 @@ class Machine(ABC):
             # This sets `self` up before the run, which has since written the cell itself.
             return
         site = self.here(node)
-        self.oldest_written = min(self.oldest_written, cell.born)
         if isinstance(cell.owner, Frame):
             cell.history.append((site, value))
         elif cell.owner is not None and value is not None:
@@ -262,7 +258,7 @@ class Machine(ABC):
     @contextmanager
     def aside(self, frame: Frame) -> Iterator[None]:
         """Run code that had run before this run began. Its times are negative, and no branch undoes it."""
-        saved = self.journal, self.exit, self.grad.value, self._is_aside, self.oldest_written
+        saved = self.journal, self.exit, self.grad.value, self._is_aside
         visited, self.visited = self.visited, set()
         outer, statement, self.context = self.context, self.statement, Context(frame)
         self.journal, self.exit, self.grad.value = [], None, Const(True)
@@ -275,7 +271,7 @@ class Machine(ABC):
             self.visited = visited
             if not saved[3]:
                 self.clock, self._other_clock = self._other_clock, self.clock
-            self.journal, self.exit, self.grad.value, self._is_aside, self.oldest_written = saved
+            self.journal, self.exit, self.grad.value, self._is_aside = saved
 
     def finish_construction(self, instance: Instance) -> None:
         if construct := instance.construct:

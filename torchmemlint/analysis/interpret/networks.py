@@ -46,7 +46,6 @@ TRAINING, FROZEN, PLACE = ("training",), ("frozen",), ("place",)
 def set_state(m: Machine, module: Value, key: Hashable, value: Value, node: ast.AST) -> None:
     for each in leaves(module):
         home = each.subject
-        m.oldest_written = min(m.oldest_written, home.born)
         m.set(home.cells.setdefault(key, Cell(home, key, None, home.born)), value, m.here(node).time)
 
 

@@ -239,7 +239,6 @@ def works_in_place(m: Machine, options: Arguments) -> bool:
 def write_in_place(m: Machine, target: Value, name: str, values: list[Value], node: ast.AST) -> None:
     holder, site = storage_of(target), m.here(node)
     m.trace.mutations.append((site, holder))
-    m.oldest_written = min(m.oldest_written, holder.born)
     if isinstance(holder, Tensor) and holder.effect is Effect.DETACHES and holder.parents:
         m.trace.mutations.append((site, storage_of(holder.parents[0])))
     if site.grad is False or (isinstance(holder, Tensor) and holder.is_integer):
