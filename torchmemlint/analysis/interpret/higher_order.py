@@ -14,7 +14,6 @@ from torchmemlint.analysis.values.objects import (
     Container,
     External,
     Function,
-    Instance,
     Lazy,
     Native,
     Partial,
@@ -58,7 +57,8 @@ def _in_pool(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Valu
     if path.endswith(".map"):
         return m.call(External("builtins.map"), arguments.after(1).behind(function), node)
     result = m.call(function, arguments.after(1), node)
-    return _with_method(m, "result", Partial(m.here(node), Native(lambda *_: result), Arguments([result])))
+    get = Partial(m.here(node), Native(lambda *_: result), Arguments([result]))
+    return objects.with_methods(m, {"result": get}, node)
 
 
 def _thread(m: Machine, target: Function, arguments: Arguments, node: ast.AST) -> Value | None:
@@ -67,18 +67,13 @@ def _thread(m: Machine, target: Function, arguments: Arguments, node: ast.AST) -
     waits = any(isinstance(each, ast.While) for each in target.scope.uses.loops)
     if waits or given is None or arguments.get(4, "kwargs"):
         return None
-    return _with_method(m, "start", Partial(m.here(node), _in_a_thread(m, target, node), Arguments(given)))
+    start = Partial(m.here(node), _in_a_thread(m, target, node), Arguments(given))
+    return objects.with_methods(m, {"start": start}, node)
 
 
 def _in_a_thread(m: Machine, function: Value, node: ast.AST) -> Value:
     """A thread has gradients on, whatever the mode of the one that gives it work."""
     return torch_calls.decorate(m, Switch(m.here(node), Const(True)), function, node)
-
-
-def _with_method(m: Machine, name: str, method: Partial) -> Instance:
-    instance = Instance(method.site, None)
-    objects.set_attribute(m, instance, name, method, method.site.node)
-    return instance
 
 
 def _map(

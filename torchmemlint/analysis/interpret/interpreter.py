@@ -8,14 +8,13 @@ from collections.abc import Callable
 from torchmemlint.analysis.interpret import (
     containers,
     decorators,
-    drivers,
     expressions,
     functions,
     generators,
     heap,
     higher_order,
+    library_objects,
     loops,
-    meters,
     metrics,
     names,
     networks,
@@ -29,7 +28,15 @@ from torchmemlint.analysis.interpret import (
 )
 from torchmemlint.analysis.interpret.machine import Machine, Wrapping
 from torchmemlint.analysis.values.base import Loop, Role, Value
-from torchmemlint.analysis.values.data import Arguments, Const, Member, Plain, Unknown, objects_among
+from torchmemlint.analysis.values.data import (
+    Arguments,
+    Const,
+    Member,
+    Plain,
+    Unknown,
+    constant,
+    objects_among,
+)
 from torchmemlint.analysis.values.objects import (
     Class,
     Container,
@@ -192,8 +199,7 @@ class Interpreter(Machine):
         else:
             known = (
                 python_calls.call(self, path, arguments, node)
-                or drivers.build(self, path, arguments, node)
-                or meters.build(self, path, node)
+                or library_objects.build(self, path, arguments, node)
                 or torch_calls.call(self, path, arguments, node)
             )
         if known is not None:
@@ -260,19 +266,10 @@ class Interpreter(Machine):
             return Plain(self.here(node), tuple(arguments.values()))
         if isinstance(receiver, Stream):
             return self.call(External("builtins.next"), Arguments([receiver]), node)
-        if name == "remove":
-            networks.remove_hook(self, receiver)
-        if name == "add_state" and isinstance(arguments.get(0, "name"), Const):
-            default = arguments.get(1, "default") or Const(None)
-            objects.set_attribute(
-                self, receiver, str(getattr(arguments.get(0, "name"), "value", "")), default, node
-            )
+        if name == "add_state" and isinstance(state := constant(arguments.get(0, "name")), str):
+            objects.set_attribute(self, receiver, state, arguments.get(1, "default") or Const(None), node)
             return Const(None)
-        return (
-            drivers.call_method(self, receiver, name, arguments, node)
-            or meters.call_method(self, receiver, name, arguments, node)
-            or opaque.inherited(self, receiver, name, arguments, node)
-        )
+        return opaque.inherited(self, receiver, name, arguments, node)
 
 
 def _is_inherited(m: Machine, network: Network, name: str, node: ast.AST) -> bool:

@@ -26,6 +26,7 @@ from torchmemlint.analysis.values.objects import (
     ForwardHook,
     Function,
     Instance,
+    Native,
     Network,
     Partial,
     Stream,
@@ -236,17 +237,16 @@ def _run_hook(m: Machine, hook: ForwardHook, inputs: list[Value], output: Value,
 
 
 def _register_hook(m: Machine, module: Value, name: str, arguments: Arguments, node: ast.AST) -> Value:
-    handle = Instance(m.here(node), None)
+    def remove(*_: object) -> Value:
+        hooks[:] = [each for each in hooks if each.handle is not handle]
+        return Const(None)
+
+    hooks = m.hooks.setdefault([*module.homes()][-1], [])
+    handle = objects.with_methods(m, {"remove": Native(remove)}, node)
     m.note(name, node, arguments, handle, module)
     if name.startswith("register_forward") and (function := arguments.get(0, "hook")):
-        hook = ForwardHook(module.subject, function, handle, takes_output=name == "register_forward_hook")
-        m.hooks.setdefault([*module.homes()][-1], []).append(hook)
+        hooks.append(ForwardHook(module.subject, function, handle, name == "register_forward_hook"))
     return handle
-
-
-def remove_hook(m: Machine, handle: Value) -> None:
-    for hooks in m.hooks.values():
-        hooks[:] = [each for each in hooks if each.handle is not handle]
 
 
 def call_method(m: Machine, module: Value, name: str, arguments: Arguments, node: ast.AST) -> Value | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from torchmemlint.analysis.interpret import functions, heap, names
 from torchmemlint.analysis.interpret.machine import Machine
@@ -110,6 +110,15 @@ def instantiate(m: Machine, cls: Class, arguments: Arguments, node: ast.AST) -> 
         return instance
     method = Function(constructor.scope, constructor.closure, instance)
     _construct(m, instance, lambda: m.call(method, arguments, node), arguments)
+    return instance
+
+
+def with_methods(m: Machine, methods: Mapping[str, Value], node: ast.AST) -> Instance:
+    """An object of a library, of which only these methods are known."""
+    instance = Instance(m.here(node), None)
+    for name, method in methods.items():
+        heap.cell_of(instance, name).value = method
+        instance.put(method)
     return instance
 
 
