@@ -15,9 +15,6 @@ from torchmemlint.knowledge import python
 
 def collect(m: Machine, kind: ContainerKind, sources: Sequence[Value], node: ast.AST) -> Container:
     """A new container with the items of each source in turn."""
-    first = sources[0] if len(sources) == 1 else None
-    if isinstance(first, Container) and first.kind != "dict" and not first.is_exact:
-        return heap.copy(m, first, kind, node)
     columns = [loops.elements(m, source, node) for source in sources]
     known = [item for column in columns for item in column or ()]
     if None not in columns and len(known) <= heap.MOST_POSITIONS:
@@ -25,7 +22,7 @@ def collect(m: Machine, kind: ContainerKind, sources: Sequence[Value], node: ast
     made = heap.some_of(m, kind, (), node)
     for source in sources:
         extend(m, made, source, node)
-    made.count = loops.count(first) if first else None
+    made.count = loops.count(sources[0]) if len(sources) == 1 else None
     return made
 
 

@@ -374,9 +374,6 @@ def note_if_fresh_start(m: Machine, table: Value, key: Value, value: Value, node
 
 def store_at(m: Machine, owner: Value, name: Hashable, value: Value, node: ast.AST) -> None:
     _adopt_if_first_use(m, owner, value)
-    if isinstance(value, Container) and value.born < value.site.time and cell_of(owner, name).value is None:
-        # The later rounds find it there.
-        cell_of(owner, name).value = value
     _settle(value, owner, name)
     note_new_tail(m, cell_of(owner, name), value, node)
     _note_filled_item(m, owner, value, node)
