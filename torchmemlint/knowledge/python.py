@@ -49,6 +49,11 @@ ADDS_ONE = words("append appendleft add insert put put_nowait")
 ADDS_MANY = words("extend extendleft")
 REMOVES = words("pop popleft popitem remove discard get_nowait")
 RESIZES = ADDS_ONE | ADDS_MANY | REMOVES
+# What the functions of `operator` call on a container.
+OPERATOR_METHODS = {
+    **{name: f"__{name}__" for name in words("getitem iadd setitem")},
+    **{"concat": "__add__", "iconcat": "__iadd__", "ior": "__or__", "or_": "__or__"},
+}
 CONTAINER_METHODS = RESIZES | words("__getitem__ __setitem__ clear get items keys setdefault update values")
 
 # Among the data packages, those whose results may be their arguments, or members of them.

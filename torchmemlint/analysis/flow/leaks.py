@@ -271,11 +271,7 @@ class Leaks:
 def _is_a_step(frame: Frame) -> bool:
     """Its own file takes it for one: it trains, or a framework or a module calls it."""
     owner, name = frame.receiver, frame.scope.name
-    bases = (
-        owner.cls.ancestry.external
-        if isinstance(owner, Instance) and owner.cls and owner.cls.ancestry
-        else []
-    )
+    bases = owner.ancestry.external if isinstance(owner, Instance) else []
     if find_hook(bases, name) or (isinstance(owner, Network) and name == "forward"):
         return True
     return not frame.scope.uses.called.isdisjoint(BACKWARD_METHODS)

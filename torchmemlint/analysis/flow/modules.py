@@ -123,12 +123,12 @@ def is_module(value: Value) -> bool:
         # It is one of a list whose items are modules.
         return any(isinstance(each, Item) and each.has_role(Role.MODULE) for each in owner.users)
     # Another method of the class may show it.
-    if not (isinstance(owner, Instance) and owner.cls and owner.cls.ancestry):
+    if not isinstance(owner, Instance):
         return False
     names = {key for key, cell in owner.cells.items() if cell.value and cell.value.subject is value.subject}
     return any(
         attribute in names and method in layers.MODULE_METHODS
-        for cls in owner.cls.ancestry.classes
+        for cls in owner.ancestry.classes
         for attribute, method in cls.scope.attribute_calls
     )
 

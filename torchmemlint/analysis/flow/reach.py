@@ -99,9 +99,8 @@ def _behind(value: Value) -> Iterator[Value]:
 
 
 def _captured(function: Function) -> Iterator[Value]:
-    names = {name for scope in function.scope.descendants() for name in scope.uses.names - scope.locals}
     frame: Frame | None = function.closure
     while frame:
-        for name in names & frame.cells.keys():
+        for name in function.scope.free_names & frame.cells.keys():
             yield from (value for _, value in frame.cells[name].history if value)
         frame = frame.closure

@@ -32,8 +32,6 @@ from torchmemlint.analysis.values.data import (
 )
 from torchmemlint.analysis.values.entries import SHORT_WINDOW
 from torchmemlint.analysis.values.objects import (
-    Ancestry,
-    Class,
     Container,
     External,
     Generator,
@@ -96,9 +94,8 @@ def is_loader(source: Value) -> Answer:
                 return YES
             case Input(assumption="") if value.has_role(Role.LOADER):
                 return YES
-            case Instance(cls=Class(ancestry=Ancestry(external=bases))):
-                if any(each.endswith(".DataLoader") for each in bases):
-                    return YES
+            case Instance() if any(each.endswith(".DataLoader") for each in value.ancestry.external):
+                return YES
     if not isinstance(source, Container) and over(source) is Over.LOADER:
         doubt = "the loader is built elsewhere, and its batches may be small"
         return maybe(with_assumption(doubt, source.subject.assumption))

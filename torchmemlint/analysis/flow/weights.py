@@ -32,7 +32,7 @@ def has_weights(callee: Value, trace: Trace) -> bool:
 
 
 def _surely_has_weights(part: Value) -> bool:
-    if isinstance(part, Network) and part.cls and part.cls.ancestry:
+    if isinstance(part, Network) and part.cls:
         return _has_other_base(part) or not WEIGHTED.isdisjoint(_called_by(part))
     return isinstance(part, Network | Input) or part.has_role(Role.LEAF)
 
@@ -56,7 +56,7 @@ def _is_told(value: Value) -> bool:
 
 
 def _may_be_weighted(part: Value) -> bool:
-    if isinstance(part, Network) and part.cls and part.cls.ancestry:
+    if isinstance(part, Network) and part.cls:
         return bool(
             part.construct or part.is_entry or _has_other_base(part) or _ADDS_PARTS & _called_by(part)
         )
@@ -71,13 +71,11 @@ def _may_be_weighted(part: Value) -> bool:
 
 
 def _has_other_base(module: Network) -> bool:
-    known = module.cls and module.cls.ancestry
-    return any(each != "torch.nn.Module" for each in (known.external if known else ()))
+    return any(each != "torch.nn.Module" for each in module.ancestry.external)
 
 
 def _classes(instance: Instance) -> list[Scope]:
-    known = instance.cls and instance.cls.ancestry
-    return [each.scope for each in known.classes] if known else []
+    return [each.scope for each in instance.ancestry.classes]
 
 
 def _called_by(instance: Instance) -> set[str]:

@@ -147,11 +147,11 @@ def call_method(m: Machine, container: Container, name: str, arguments: Argument
         heap.add(m, container, second if name == "insert" and second else first, node)
     elif (name in python.ADDS_MANY or (name == "update" and not is_table)) and first:
         extend(m, container, first, node)
-    elif name == "__iadd__" and first:
+    elif name == "__iadd__" and first and container.kind == "list":
         extend(m, container, first, node)
         return container
-    elif name in ("__add__", "__or__", "union") and first:
-        return combine(m, "add", container, first, node)
+    elif name in ("__add__", "__iadd__", "__or__", "union") and first:
+        return combine(m, name.strip("_"), container, first, node)
     elif name == "__setitem__" and first and second:
         heap.store(m, container, first, second, node)
     elif name == "__getitem__" and first:

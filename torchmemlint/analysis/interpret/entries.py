@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from torchmemlint.analysis.interpret import functions, heap, loops, objects
@@ -172,43 +173,27 @@ def _run_unreported(m: Machine, run: Run, method: Function) -> Value:
 
 def _run_other_methods(m: Machine, run: Run, instance: Instance, each_step: bool = False) -> None:
     """What the entry has kept on `self` may be used or dropped by another method."""
-    assert instance.cls
-    holders = {home for each in m.trace.additions for home in each.holder.homes()}
-    holders |= {
-        home
-        for store in m.trace.stores
-        if isinstance(store.cell.owner, Value)
-        for home in store.cell.owner.homes()
-    }
-    kept = {
-        store.cell.key
-        for store in m.trace.stores
-        if store.cell.owner is instance and store.cell in _carried(m)
-    }
-    kept |= {name for name, cell in instance.cells.items() if cell.value and cell.value.subject in holders}
-    known = objects.ancestry(m, instance.cls)
+    kept, known = _kept_on(m, instance), instance.ancestry
     done = {frame.scope for frame in m.trace.frames}
-    for cls in known.classes if kept and instance in holders else ():
+    for cls in known.classes if kept else ():
         for scope in cls.scope.children:
-            hook = find_hook(known.external, scope.name)
-            if (
-                scope in done
-                or scope.is_class
-                or not scope.parameters
-                or not kept & (scope.uses.attributes | scope.uses.stored_attributes)
-            ):
+            if scope in done or scope.is_class or scope.name == "__init__" or not scope.parameters:
                 continue
-            if (
-                each_step == bool(hook and hook.repeats and hook.grad)
-                and cls.body.closure
-                and scope.name != "__init__"
-            ):
-                result = _run_unreported(m, run, Function(scope, cls.body.closure, instance))
+            hook = find_hook(known.external, scope.name)
+            is_its_turn = each_step == bool(hook and hook.repeats and hook.grad)
+            if is_its_turn and kept & (scope.uses.attributes | scope.uses.stored_attributes):
+                result = _run_unreported(m, run, Function(scope, cls.closure, instance))
                 run.results += [] if hook else [result]
 
 
-def _carried(m: Machine) -> set[object]:
-    return {cell for loop in m.trace.loops for cell in loop.carried}
+def _kept_on(m: Machine, instance: Instance) -> set[Hashable]:
+    """The attributes that a loop carries, or through which it adds to something."""
+    stored = [each.cell for each in m.trace.stores]
+    changed = [*(each.holder for each in m.trace.additions), *(cell.owner for cell in stored)]
+    holders = {home for each in changed if isinstance(each, Value) for home in each.homes()}
+    carried = {cell for loop in m.trace.loops for cell in loop.carried}.intersection(stored)
+    cells = instance.cells.values() if instance in holders else ()
+    return {cell.key for cell in cells if cell in carried or (cell.value and cell.value.subject in holders)}
 
 
 def _run_closures(m: Machine, run: Run) -> None:

@@ -76,14 +76,8 @@ def call(m: Machine, function: Function, arguments: Arguments, node: ast.AST) ->
 
 
 def _effects(m: Machine) -> tuple[object, ...]:
-    trace = m.trace
-    return (
-        len(trace.backwards),
-        len(trace.moves),
-        len(trace.operations["build"]),
-        m.module_calls,
-        m.grad.value,
-    )
+    trace, built = m.trace, m.trace.operations["build"]
+    return len(trace.backwards), len(trace.moves), len(built), m.module_calls, m.grad.value
 
 
 def _is_idle(m: Machine, function: Function) -> bool:
@@ -332,8 +326,7 @@ def _default(m: Machine, function: Function, node: ast.expr) -> Value:
 def _forced_grad_mode(m: Machine, function: Function) -> Value | None:
     """The mode that a decorator, or a library's base class, runs it in."""
     scope, receiver = function.scope, function.receiver
-    if isinstance(receiver, Instance) and receiver.cls and receiver.cls.ancestry:
-        hook = find_hook(receiver.cls.ancestry.external, scope.name)
-        if hook and hook.wraps:
-            return Const(hook.grad)
+    hook = find_hook(receiver.ancestry.external, scope.name) if isinstance(receiver, Instance) else None
+    if hook and hook.wraps:
+        return Const(hook.grad)
     return m.wrapping(function).mode if scope.decorators else None

@@ -15,7 +15,6 @@ from torchmemlint.analysis.interpret import (
     higher_order,
     library_objects,
     loops,
-    metrics,
     names,
     networks,
     objects,
@@ -44,7 +43,6 @@ from torchmemlint.analysis.values.objects import (
     Function,
     Generator,
     Instance,
-    Method,
     Namespace,
     Native,
     Network,
@@ -126,12 +124,11 @@ class Interpreter(Machine):
             return External(f"{owner.path}.{name}")
         if isinstance(owner, Namespace):
             return names.member_of_namespace(self, owner, name, node)
-        if isinstance(owner, RecordType | Class) and name == "_make":
-            return Method(self.here(node), owner, name)
-        if isinstance(owner, Container):
-            if name in owner.fields:
-                return heap.load(self, owner, Const(owner.fields.index(name)), node)
-            return Method(self.here(node), owner, name)
+        if isinstance(owner, Container) and name in owner.fields:
+            return heap.load(self, owner, Const(owner.fields.index(name)), node)
+        if isinstance(owner, Container) or (isinstance(owner, RecordType | Class) and name == "_make"):
+            method = Native(lambda given, at: self.call_method(owner, name, given.after(1), at))
+            return Partial(self.here(node), method, Arguments([owner]))
         return self._known_attribute(owner, name, node) or self._unknown_attribute(owner, name, node)
 
     def _known_attribute(self, owner: Value, name: str, node: ast.AST) -> Value | None:
@@ -171,13 +168,12 @@ class Interpreter(Machine):
         elif isinstance(callee, Instance):
             if method := callee.cls and objects.known_attribute(self, callee, "__call__", node):
                 result = self.call(method, arguments, node)
-            elif metrics.keeps_batch_graphs(self, callee, node):
-                result = metrics.call(self, callee, arguments, node)
+            elif value := library_objects.call_metric(self, callee, arguments, node):
+                result = value
             elif isinstance(callee, Network):
                 result = networks.call(self, callee, arguments, node)
-        elif isinstance(callee, Method) or (isinstance(callee, Member) and callee.key in opaque.BINDABLE):
-            name = callee.name if isinstance(callee, Method) else str(callee.key)
-            result = self.call_method(callee.parents[0], name, arguments, node)
+        elif isinstance(callee, Member) and callee.key in opaque.BINDABLE:
+            result = self.call_method(callee.parents[0], str(callee.key), arguments, node)
         elif isinstance(callee, Partial) and not isinstance(callee, Generator):
             merged = arguments.behind(*callee.arguments.positional)
             merged.keywords = {**callee.arguments.keywords, **arguments.keywords}
@@ -239,23 +235,16 @@ class Interpreter(Machine):
         method = self._known_attribute(receiver, name, node)
         if method is not None and not (type(method) is Member and method.key == name):
             return self.call(method, arguments, node)
-        return self._inherited_method(
-            receiver.parents[0] if isinstance(receiver, Super) else receiver,
-            name,
-            arguments,
-            node,
-            isinstance(receiver, Super),
-        )
+        return self._inherited_method(receiver, name, arguments, node)
 
-    def _inherited_method(
-        self, receiver: Value, name: str, arguments: Arguments, node: ast.AST, is_super: bool = False
-    ) -> Value:
+    def _inherited_method(self, receiver: Value, name: str, arguments: Arguments, node: ast.AST) -> Value:
         """A method that no class of the project defines."""
+        receiver = receiver.parents[0] if isinstance(receiver, Super) else receiver
         if isinstance(receiver, Network):
             if name == "__init__" or (receiver.layer in layers.CONTAINERS and name in ("append", "extend")):
                 receiver.parents += tuple(each for each in arguments.values() if type(each) is not Const)
                 return Const(None)
-            if name == "forward" and is_super:
+            if name == "forward":
                 return networks.result_of(self, networks.begin_call(self, receiver, arguments, node), node)
             if (result := networks.call_method(self, receiver, name, arguments, node)) is not None:
                 return result

@@ -6,9 +6,9 @@ import ast
 
 from torchmemlint.analysis.interpret import functions, loops, objects
 from torchmemlint.analysis.interpret.machine import Machine
-from torchmemlint.analysis.values.base import Over, Value
-from torchmemlint.analysis.values.data import Arguments, Const, Item
-from torchmemlint.analysis.values.objects import External, Function, Native
+from torchmemlint.analysis.values.base import Link, Over, Value
+from torchmemlint.analysis.values.data import Arguments, Const, Item, Unknown, constant
+from torchmemlint.analysis.values.objects import Container, External, Function, Instance, Native
 from torchmemlint.knowledge.libraries import driver_named, is_meter
 from torchmemlint.knowledge.library import Driver
 
@@ -64,3 +64,21 @@ def _meter(m: Machine, made_at: ast.AST) -> Value:
     meter = objects.with_methods(m, {"update": Native(update), "reset": reset}, made_at)
     set_total(Const(0), made_at)
     return meter
+
+
+def call_metric(m: Machine, metric: Instance, arguments: Arguments, node: ast.AST) -> Value | None:
+    """A call of some torchmetrics runs `update` with gradients on, and joins its state to the earlier one."""
+    if not (metric.cls and any(path.startswith("torchmetrics.") for path in metric.ancestry.external)):
+        return None
+    if constant(objects.find(m, metric.cls, "full_state_update", node)) is not False:
+        return None
+    update = objects.known_attribute(m, metric, "update", node)
+    if not isinstance(update, Function) or not functions.can_follow(m, update.scope):
+        return None
+    totals = {cell: cell.value for cell in metric.cells.values() if not isinstance(cell.value, Container)}
+    functions.follow(m, update, arguments, node, is_wrapped=False)
+    # Totals are joined with gradients off. Lists are joined as they are.
+    for cell, value in totals.items():
+        if cell.value is not value:
+            m.set(cell, Unknown(m.here(node)), m.clock)
+    return Unknown(m.here(node), tuple(arguments.values()), Link.MAYBE)

@@ -74,7 +74,7 @@ def enter(m: Machine, manager: Value, node: ast.expr, leaving: ExitStack) -> Val
 
 def _switch_behind(m: Machine, manager: Value, node: ast.expr) -> Value:
     """An instance of a subclass of one of torch's does what that does."""
-    bases = objects.ancestry(m, manager.cls).external if isinstance(manager, Instance) and manager.cls else []
+    bases = manager.ancestry.external if isinstance(manager, Instance) else []
     switches = (torch_calls.switch(m, path, None, node) for path in bases)
     return next((each for each in switches if isinstance(each, Switch)), manager)
 

@@ -42,9 +42,8 @@ def ancestry(m: Machine, cls: Class) -> Ancestry:
         return cls.ancestry
     found = cls.ancestry = Ancestry([cls])
     assert isinstance(cls.scope.node, ast.ClassDef)
-    assert cls.body.closure
     for node in cls.scope.node.bases:
-        with m.aside(cls.body.closure):
+        with m.aside(cls.closure):
             base = leaves(m.evaluate(node.value if isinstance(node, ast.Subscript) else node))[0]
         if isinstance(base, Class) and base is not cls:
             inherited = ancestry(m, base)
@@ -90,7 +89,7 @@ def bound(m: Machine, value: Value, owner: Value, node: ast.AST) -> Value:
 def instantiate(m: Machine, cls: Class, arguments: Arguments, node: ast.AST) -> Value:
     known = ancestry(m, cls)
     constructor = find(m, cls, "__init__", node)
-    if constructor is None and (fields := _fields(known)):
+    if constructor is None and (fields := fields_of(known)):
         return _record(m, cls, fields, arguments, node)
     methods = {each.name for base in known.classes for each in base.scope.children}
     is_bare = methods.isdisjoint({"__setitem__", "__getattr__"}) and all(
@@ -152,14 +151,14 @@ def _add_storage(
 
 
 def _setter(m: Machine, instance: Instance, name: str) -> Function | None:
-    for cls in ancestry(m, instance.cls).classes if instance.cls else ():
+    for cls in instance.ancestry.classes:
         scope = cls.scope.setters.get(name)
-        if scope and cls.body.closure:
-            return Function(scope, cls.body.closure, instance)
+        if scope:
+            return Function(scope, cls.closure, instance)
     return None
 
 
-def _fields(known: Ancestry) -> dict[str, ast.expr | None]:
+def fields_of(known: Ancestry) -> dict[str, ast.expr | None]:
     return {
         statement.target.id: statement.value
         for cls in known.classes[::-1]
@@ -188,10 +187,6 @@ def _record(
         method = bound(m, after, instance, node)
         _construct(m, instance, lambda: m.call(method, Arguments(), node), arguments)
     return instance
-
-
-def field_names(m: Machine, cls: Class) -> list[str]:
-    return list(_fields(ancestry(m, cls)))
 
 
 def named_tuple(m: Machine, kind: RecordType, arguments: Arguments, node: ast.AST) -> Container:
@@ -249,9 +244,8 @@ def is_rebound(m: Machine, owner: Value, name: str) -> bool:
 
 def _prepare(m: Machine, instance: Instance, name: str, node: ast.AST) -> None:
     """Run the method that sets `name` up, as the class's users must have."""
-    assert instance.cls
     running = {site.frame.scope for site in m.here(node).stack()}
-    for cls in ancestry(m, instance.cls).classes:
+    for cls in instance.ancestry.classes:
         for scope in cls.scope.children:
             uses = scope.uses
             if (
@@ -261,10 +255,10 @@ def _prepare(m: Machine, instance: Instance, name: str, node: ast.AST) -> None:
             ):
                 continue
             is_a_step = scope.name in HOOK_NAMES or scope.trains or (uses.updates and name in uses.attributes)
-            if scope not in running and not is_a_step and cls.body.closure:
+            if scope not in running and not is_a_step:
                 instance.prepared_by.add(scope)
-                with m.aside(cls.body.closure):
-                    call_openly(m, Function(scope, cls.body.closure, instance))
+                with m.aside(cls.closure):
+                    call_openly(m, Function(scope, cls.closure, instance))
                 return
 
 

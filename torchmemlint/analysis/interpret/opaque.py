@@ -19,7 +19,7 @@ from torchmemlint.analysis.values.data import (
     constant,
     leaves,
 )
-from torchmemlint.analysis.values.objects import External, Function, Network, Stream, Switch
+from torchmemlint.analysis.values.objects import External, Function, Instance, Network, Stream, Switch
 from torchmemlint.analysis.values.trace import Escape
 from torchmemlint.knowledge import conventions, libraries, python
 from torchmemlint.knowledge import torch_operations as operations
@@ -272,9 +272,8 @@ def inherited(m: Machine, receiver: Value, name: str, arguments: Arguments, node
     if name in ("eval", "train") and not arguments.values():
         return networks.call_method(m, receiver, name, arguments, node) or receiver
     result = unknown_method(m, receiver, name, arguments, node)
-    cls = getattr(receiver, "cls", None)
-    bases = objects.ancestry(m, cls).external if cls else []
-    if cls and not any(path.partition(".")[0] in libraries.TORCH_PACKAGES for path in bases):
-        assert isinstance(result, Result)
+    if not (isinstance(receiver, Instance) and receiver.cls and isinstance(result, Result)):
+        return result
+    if not any(path.partition(".")[0] in libraries.TORCH_PACKAGES for path in receiver.ancestry.external):
         m.trace.escapes.append(Escape(result.site, receiver, result.call))
     return result

@@ -132,10 +132,8 @@ def _period(count: Value, limit: Value) -> int | None:
 
 
 def negate(m: Machine, test: Value, node: ast.AST) -> Value:
-    return Const(not test.value) if type(test) is Const else _negation(m, test, node)
-
-
-def _negation(m: Machine, test: Value, node: ast.AST) -> Test:
+    if type(test) is Const:
+        return Const(not test.value)
     negation = Test(m.here(node), "not", (test,))
     negation.period = test.period
     return negation

@@ -103,18 +103,8 @@ def _operator(m: Machine, name: str, arguments: Arguments, node: ast.AST) -> Val
             return _getter(lambda owner, at: m.attribute(owner, attribute, at))
         case "methodcaller", [Const(value=str() as method), *_]:
             return _getter(lambda owner, at: m.call_method(owner, method, arguments.after(1), at))
-        case "getitem", [Container() as owner, key]:
-            return heap.load(m, owner, key, node)
-        case "setitem", [Container() as owner, key, value]:
-            heap.store(m, owner, key, value, node)
-            return Const(None)
-        case "concat", [left, right]:
-            return operators.binary(m, "add", left, right, node)
-        case "or_" | "ior", [Container() as left, right]:
-            return containers.combine(m, "or", left, right, node)
-        case "iadd" | "iconcat", [Container(kind="list") as owner, more]:
-            containers.extend(m, owner, more, node)
-            return owner
+        case _, [Container() as owner, *_] if name in python.OPERATOR_METHODS:
+            return containers.call_method(m, owner, python.OPERATOR_METHODS[name], arguments.after(1), node)
         case _, [left, right] if name.removeprefix("i") in operators.NAMES.values():
             return operators.binary(m, name.removeprefix("i"), left, right, node)
     return None
@@ -320,11 +310,6 @@ def _number(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Va
     return Const(int(number)) if isinstance(number, int | float) and abs(number) < 1e30 else None
 
 
-@_handles("len")
-def _length(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
-    return m.plain(node, first, name="len")
-
-
 @_handles("copy.deepcopy")
 def _deep_copy(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
     if not isinstance(first, Network):
@@ -447,7 +432,7 @@ def _fields(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Va
     cls = first.cls if isinstance(first, Instance) else first
     if not isinstance(cls, Class):
         return None
-    described = (Arguments([], {"name": Const(name)}) for name in objects.field_names(m, cls))
+    described = (Arguments([], {"name": Const(name)}) for name in objects.fields_of(objects.ancestry(m, cls)))
     return heap.sequence(m, "tuple", [_namespace(m, first, each, node) for each in described], node)
 
 
@@ -491,7 +476,7 @@ def _is_instance(m: Machine, first: Value, arguments: Arguments, node: ast.AST) 
     ):
         return Const(False)
     if isinstance(first, Instance) and first.cls and isinstance(kinds, Class) and not first.is_entry:
-        return Const(any(each.scope is kinds.scope for each in objects.ancestry(m, first.cls).classes))
+        return Const(any(each.scope is kinds.scope for each in first.ancestry.classes))
     kind: TestKind = "number" if names <= python.NUMBER_TYPES and not isinstance(first, Counter) else "other"
     return Test(
         m.here(node),

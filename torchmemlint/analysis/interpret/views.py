@@ -8,7 +8,7 @@ from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.values.base import ALWAYS, Cell, Frame, Value
 from torchmemlint.analysis.values.data import Alias, Choice, Const, either, leaves
 from torchmemlint.analysis.values.entries import Entries
-from torchmemlint.analysis.values.objects import Container, Function, Instance, Lazy, Method, Partial, Stream
+from torchmemlint.analysis.values.objects import Container, Function, Instance, Lazy, Partial, Stream
 from torchmemlint.project.work import spend
 
 # Any depth would make each use of a long chain of objects cost all of it.
@@ -59,7 +59,7 @@ class Viewer:
                 return self._whole(value, [*given, *(cell.value for cell in value.all_cells())], depth)
             case Lazy():
                 return self._whole(value, [m.some_item_of(value)], depth)
-            case Partial() | Method() | Stream(kind="same" | "zip" | "enumerate") if self._with_closures:
+            case Partial() | Stream(kind="same" | "zip" | "enumerate") if self._with_closures:
                 return self._whole(value, list(value.parents), depth)
         return value
 

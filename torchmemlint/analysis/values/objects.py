@@ -151,12 +151,16 @@ class Ancestry:
     is_network: bool = False
 
 
+_NO_ANCESTRY = Ancestry()
+
+
 class Class(Named):
     ancestry: Ancestry | None = None
 
     def __init__(self, scope: Scope, closure: Frame) -> None:
         super().__init__()
         self.scope = scope
+        self.closure = closure
         self.body = Frame(scope, closure, is_lazy=True)
 
 
@@ -172,6 +176,8 @@ class Instance(Object):
         super().__init__(site, parents, Link.MAYBE)
         self.cls = cls
         self.prepared_by: set[Scope] = set()
+        # Its class's is worked out before any instance is made.
+        self.ancestry = (cls and cls.ancestry) or _NO_ANCESTRY
 
 
 class Network(Instance):
@@ -219,14 +225,6 @@ class Generator(Partial):
 
     # Where it waits for what is sent to it.
     frame: Frame | None = None
-
-
-class Method(Object):
-    """A method of a container or a library's object, not yet called."""
-
-    def __init__(self, site: Site, receiver: Value, name: str) -> None:
-        super().__init__(site, (receiver,), Link.MAYBE)
-        self.name = name
 
 
 class RecordType(Named):
