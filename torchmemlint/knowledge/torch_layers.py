@@ -80,7 +80,8 @@ CONTAINERS = frozenset({"ModuleDict", "ModuleList", "Sequential"})
 RETURN_TUPLES = words("AdaptiveLogSoftmaxWithLoss GRU LSTM LSTMCell MultiheadAttention RNN")
 TABLES = words("Embedding EmbeddingBag")
 # Wrappers that stand for the module that they are given. The first kind has it in this attribute.
-PARALLEL = dict.fromkeys(words("DataParallel DistributedDataParallel FullyShardedDataParallel"), "module")
+WRAPPED = "module"
+PARALLEL = words("DataParallel DistributedDataParallel FullyShardedDataParallel")
 WRAPPERS = words("compile convert_sync_batchnorm script spectral_norm weight_norm").union(PARALLEL)
 
 # Methods that only a module has, so that whatever they are called on is one.

@@ -204,7 +204,7 @@ def _set_default(m: Machine, table: Container, key: Value, default: Value, node:
 
 def _values(m: Machine, table: Container, node: ast.AST) -> Container:
     if table.is_exact:
-        values = heap.sequence(m, "tuple", heap.contents_of(m, table, node), node)
+        values = heap.sequence(m, "tuple", heap.load_known(m, table, node).values(), node)
     else:
         values = heap.some_of(m, "tuple", [heap.all_of(m, table, node)], node)
     if table.fetched_from or not table.is_exact:

@@ -181,7 +181,10 @@ def load_known(m: Machine, container: Container, node: ast.AST) -> dict[Hashable
 
 
 def load_any(m: Machine, container: Container, node: ast.AST) -> Value:
-    return fetched(m, container, contents_of(m, container, node), node)
+    """In a loop, it may also be an entry of the earlier rounds."""
+    placed = [_read(m, container, cell) for cell in list(container.cells.values()) if cell.value]
+    loose = () if container.is_exact else leaves(_rest(m, container, node))
+    return fetched(m, container, [*placed, *loose], node)
 
 
 def all_of(m: Machine, container: Container, node: ast.AST) -> Entries:
@@ -189,12 +192,6 @@ def all_of(m: Machine, container: Container, node: ast.AST) -> Entries:
     placed = [_read(m, container, cell) for cell in list(container.cells.values()) if cell.value]
     rest = [] if container.is_exact else [_rest(m, container, node)]
     return Entries(m.here(node), (*placed, *rest))
-
-
-def contents_of(m: Machine, container: Container, node: ast.AST) -> list[Value]:
-    """Its entries, and in a loop what stands for those of the earlier rounds."""
-    found = [_read(m, container, cell) for cell in list(container.cells.values()) if cell.value]
-    return found if container.is_exact else [*found, *leaves(_rest(m, container, node))]
 
 
 def fetched(m: Machine, container: Value, options: list[Value], node: ast.AST) -> Value:

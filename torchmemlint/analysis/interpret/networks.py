@@ -98,6 +98,13 @@ def _set_first_state(m: Machine, network: Network, node: ast.AST) -> None:
             set_state(m, network, TRAINING, trainable, node)
 
 
+def in_parallel(module: Value) -> Value:
+    """One value stands for such a wrapper and for the module in it."""
+    for each in leaves(module.subject):
+        heap.cell_of(each, layers.WRAPPED).value = each
+    return module
+
+
 def begin_call(m: Machine, callee: Value, arguments: Arguments, node: ast.AST) -> Call:
     for home in callee.homes():
         if isinstance(home, Network) and home.cls and not (home.is_complete or home.is_entry):

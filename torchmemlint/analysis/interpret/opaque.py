@@ -224,6 +224,7 @@ def _of_collection(
 def _of_library(m: Machine, receiver: Value, name: str, arguments: Arguments, node: ast.AST) -> Value | None:
     first, given = arguments.get(0), arguments.positional
     if name in libraries.WRAPPING_METHODS and given:
+        given = [networks.in_parallel(each) if isinstance(each, Network) else each for each in given]
         return given[0] if len(given) == 1 else heap.sequence(m, "tuple", given, node)
     if first and (name in libraries.PASSING_METHODS) and not receiver.is_tensor:
         return tensors.derive(m, name, Effect.CONVERTS, [first], node)

@@ -17,7 +17,6 @@ from torchmemlint.analysis.values.data import (
     Item,
     Member,
     Plain,
-    Root,
     Tensor,
     Unknown,
     constant,
@@ -271,5 +270,6 @@ def goes_with_a_weight(value: Value) -> bool:
 
 def backward(m: Machine, root: Value, arguments: Arguments, node: ast.AST, fills_grad: bool = True) -> None:
     whole = view(m, root, node)
-    Root(m.here(node), (root,))
+    # This counts among the uses of the root.
+    m.plain(node, root)
     m.trace.backwards.append(Backward(m.here(node), whole, arguments, fills_grad))

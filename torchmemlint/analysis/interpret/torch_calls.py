@@ -38,22 +38,15 @@ def call(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | 
     if path.startswith("torch.Tensor.") and first:
         return m.call_method(first, name, arguments.after(1), node)
     if name in layers.WRAPPERS and first:
-        return _wrapped(first, name)
+        if not first.is_object:
+            first.take_role(Role.MODULE)
+        return networks.in_parallel(first) if name in layers.PARALLEL else first
     return (
         switch(m, path, first, node)
         or _autograd(m, path, arguments, node)
         or _operation(m, path, arguments, node)
         or _object(m, path, arguments, node)
     )
-
-
-def _wrapped(module: Value, wrapper: str) -> Value:
-    """One value stands for the wrapper and for the module in it."""
-    if not module.is_object:
-        module.take_role(Role.MODULE)
-    for each in leaves(module.subject) if wrapper in layers.PARALLEL else ():
-        heap.cell_of(each, layers.PARALLEL[wrapper]).value = each
-    return module
 
 
 def switch(m: Machine, path: str, first: Value | None, node: ast.AST) -> Value | None:

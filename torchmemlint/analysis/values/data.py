@@ -80,10 +80,6 @@ class Tensor(Value):
         self.effect = effect
 
 
-class Root(Plain):
-    """Marks its parent as having had `backward()` called on it."""
-
-
 class Unknown(Value):
     pass
 
