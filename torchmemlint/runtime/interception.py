@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .launch import VISIBLE_GPUS
@@ -13,45 +13,40 @@ if TYPE_CHECKING:
     from .session import Session
 
 
+def _after(owner: Any, name: str, report: Callable[..., None]) -> None:
+    """`report` gets the result of each call, and then its arguments."""
+    function = getattr(owner, name)
+
+    def call_and_report(*args: Any, **kwargs: Any) -> Any:
+        report(result := function(*args, **kwargs), *args, **kwargs)
+        return result
+
+    setattr(owner, name, call_and_report)
+
+
 def report_temporary_folders(session: Session) -> None:
     """Those that the program would remove as it exits. If it is killed, the parent does so."""
 
-    def in_tempfile(tempfile: Any) -> None:
-        create = tempfile.TemporaryDirectory.__init__
+    def made(_: None, folder: Any, /, *args: Any, delete: bool = True, **kwargs: Any) -> None:
+        if delete:
+            found(os.path.abspath(os.fsdecode(folder.name)))
 
-        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-            create(self, *args, **kwargs)
-            if kwargs.get("delete", True):
-                session.send("temporary", path=os.path.abspath(os.fsdecode(self.name)))
+    def found(path: str) -> None:
+        session.send("temporary", path=path)
 
-        tempfile.TemporaryDirectory.__init__ = __init__
-
-    def in_multiprocessing(util: Any) -> None:
-        find = util.get_temp_dir
-
-        def get_temp_dir() -> Any:
-            session.send("temporary", path=(path := find()))
-            return path
-
-        util.get_temp_dir = get_temp_dir
-
-    session.after_import("tempfile", in_tempfile)
-    session.after_import("multiprocessing.util", in_multiprocessing)
+    session.after_import("tempfile", lambda it: _after(it.TemporaryDirectory, "__init__", made))
+    session.after_import("multiprocessing.util", lambda it: _after(it, "get_temp_dir", found))
 
 
 def report_shared_memory(session: Session) -> None:
     """A segment that is closed but not yet unlinked is in no process's map."""
 
-    def in_shared_memory(module: Any) -> None:
-        create = module.SharedMemory.__init__
+    def made(_: None, segment: Any, /, *args: Any, **kwargs: Any) -> None:
+        session.send("segment", name=segment.name)
 
-        def __init__(self: Any, name: str | None = None, *args: Any, **kwargs: Any) -> None:
-            create(self, name, *args, **kwargs)
-            session.send("segment", name=self.name)
-
-        module.SharedMemory.__init__ = __init__
-
-    session.after_import("multiprocessing.shared_memory", in_shared_memory)
+    session.after_import(
+        "multiprocessing.shared_memory", lambda it: _after(it.SharedMemory, "__init__", made)
+    )
 
 
 def pin_environment(pinned: Mapping[str, str], session: Session) -> None:

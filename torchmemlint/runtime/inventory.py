@@ -19,10 +19,8 @@ from .census.holder import Holder
 from .census.references import labelled
 from .census.roots import Roots
 from .census.sizes import Size, module_root, scope, written
-from .census.storages import size_of
 from .census.strays import all_strays
 from .census.survey import Scale
-from .census.tensors import Tensors
 from .census.walk import Walk
 from .usage import GpuUsage, gpu_usage
 
@@ -62,9 +60,9 @@ def inventory() -> tuple[Shares, dict[int, GpuUsage]]:
         closed = [*roots.frames, *roots.namespaces, sys.modules, *_shell_and_its_outputs()]
         # Each walk keeps its objects alive, so that no identity is used twice.
         walks = [(name, _walk(objects, closed)) for name, objects in starts if _has_any(objects)]
-        reached = [(name, buffer, size) for name, walk in walks for _, buffer, size in _buffers(*walk)]
+        reached = [(name, buffer, size) for name, walk in walks for _, buffer, size in _buffers(walk)]
         of_libraries = _walk_libraries(roots, closed)
-        for holder, buffer, size in _buffers(*of_libraries):
+        for holder, buffer, size in _buffers(of_libraries):
             # Their code and tables are many objects, and nothing that a user can free.
             if buffer.content != "objects":
                 reached.append((Name(written(holder.path[:2]), "library"), buffer, size))
@@ -88,7 +86,7 @@ def _variables(roots: Roots) -> Iterator[tuple[Name, list[Any]]]:
     shell = _shell()
     shells_own = shell.user_ns_hidden if shell else {}
     named = set(_containers_that_functions_name(roots))
-    for root, names in (root for group in roots.groups(()) for root in group):
+    for root, names in (root for group in roots.groups() for root in group):
         where = scope((root,)) if root.startswith("frame") else ""
         for name, value in names.items():
             if name not in shells_own or shells_own[name] is not value:
@@ -123,34 +121,33 @@ def _kept_by_the_prompt() -> Iterator[tuple[Name, list[Any]]]:
     yield Name("the last traceback", "traceback"), [vars(sys).get(name) for name in _LAST_ERROR]
 
 
-def _walk(objects: list[Any], closed: list[Any]) -> tuple[Walk, Tensors]:
-    tensors = Tensors(None, {})
-    walk = Walk(tensors, None, closed)
+def _walk(objects: list[Any], closed: list[Any]) -> Walk:
+    walk = Walk(closed)
     walk.offer([(f"[{index}]", item) for index, item in enumerate(objects)], walk.holder(None, ""))
     walk.run()
-    return walk, tensors
+    return walk
 
 
-def _walk_libraries(roots: Roots, closed: list[Any]) -> tuple[Walk, Tensors]:
-    walk, tensors = _walk([], closed)
+def _walk_libraries(roots: Roots, closed: list[Any]) -> Walk:
+    walk = Walk(closed)
     walk.in_libraries = True
     of_the_prompt = {*map(module_root, (*HOSTS, "sys", "builtins"))}
     scale = Scale(map(id, [*closed, *sys.modules.values()]))
-    for root, names in roots.the_rest(()):
+    for root, names in roots.of_all_libraries():
         if not root.startswith("module") or root.partition(".")[0] in of_the_prompt:
             continue
         # Weighing is several times quicker than naming.
         if scale.weigh(list(names.values()), strays=True) >= LEAST_BYTES:
             walk.offer(labelled(names), walk.holder(None, root))
     walk.run()
-    return walk, tensors
+    return walk
 
 
-def _buffers(walk: Walk, tensors: Tensors) -> Iterator[tuple[Holder, Buffer, float]]:
+def _buffers(walk: Walk) -> Iterator[tuple[Holder, Buffer, float]]:
     """One that was sampled from a long container has the bytes of all that it stands for."""
-    for identity, block in tensors.blocks.items():
+    for identity, block in walk.tensors.blocks.items():
         buffer = Buffer(identity, str(block.storage.device), block.role)
-        yield block.holder, buffer, size_of(block.storage) * block.weight
+        yield block.holder, buffer, block.size
     members = Counter(walk.owners.values())
     for identity, holder in walk.owners.items():
         size = Size(*holder.own)

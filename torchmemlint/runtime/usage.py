@@ -83,6 +83,10 @@ def most_resident_bytes() -> int | None:
     return resident_bytes()
 
 
+def private_bytes() -> int:
+    return _sum_of("/proc/self/smaps_rollup", ("Private_Dirty:",)) * 1024
+
+
 def host_room(root: str = "/") -> int | None:
     """The bytes that this process can still take, within the limits of its container or job. Linux only."""
     rooms = list(_cgroup_rooms(root))

@@ -20,9 +20,9 @@ from torchmemlint.measure.advice import (
 )
 from torchmemlint.measure.advice.changes import Change, Run, recorded_phase
 from torchmemlint.measure.advice.fragments import reserved_for
-from torchmemlint.measure.advice.timeline import LASTING, Block, Timeline, peak_of
-from torchmemlint.measure.watch.places import place
+from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of
 from torchmemlint.measure.watch.results import Advice, Aim, Peak, Plan, Remedy
+from torchmemlint.runtime.watch.peak.timeline import LASTING
 from torchmemlint.settings.sizes import parse_size
 
 # In the order in which they are applied. Each gives its variants, from the mildest.
@@ -118,7 +118,7 @@ def _before_the_first_batch(run: Run, peak: Peak) -> Peak:
 def _why_not_studied(unfinished: Timeline | None) -> str:
     if not unfinished:
         return f"{_NOT_STUDIED}; try a shorter run that begins with that step's batch"
-    at = place(unfinished.course.place(unfinished.course.outermost[-1].at))
+    at = unfinished.course.place(unfinished.course.outermost[-1].at)
     return (
         f"{_NOT_STUDIED}. The calls{f' at {at}' * bool(at)} keep their graphs: if no backward pass uses "
         "them, put them in `with torch.no_grad():` (TML106); otherwise backpropagate after fewer of them"

@@ -8,18 +8,14 @@ from functools import partial
 from typing import NamedTuple
 
 from torchmemlint.measure.advice.changes import Change, Run
-from torchmemlint.measure.advice.course import Course, elements, follow
+from torchmemlint.measure.advice.course import TRANSPOSES, VIEWS, Course, elements, follow, reached
 from torchmemlint.measure.advice.timeline import Block, Timeline
-from torchmemlint.measure.watch.places import place
 from torchmemlint.runtime.watch.peak.timeline import ATTENTION, SOFTMAXES, Layer, Node
 
 _BATCHED_PRODUCTS = ("Bmm", "Baddbmm")
 _DROPOUTS = ("Mul", "NativeDropout")
 _MASKS = ("MaskedFill", "Add", "Where", "Baddbmm")
-_VIEWS = (
-    *("View", "UnsafeView", "ReshapeAlias", "Expand", "Slice", "Squeeze", "Unsqueeze"),
-    *("Permute", "Transpose", "Clone", "Alias"),
-)
+_VIEWS = (*VIEWS, *TRANSPOSES)
 # What a kernel can do to the scores. It has no function such as tanh.
 _FUSIBLE = (*_BATCHED_PRODUCTS, *_DROPOUTS, *_MASKS, *_VIEWS, "Div", "Sub", "Maximum", "ToCopy", "CopySlices")
 # Only the plain kernel of `scaled_dot_product_attention` has it.
@@ -257,10 +253,8 @@ def _of_the_kernel(
 
 def _views_of(node: Node, course: Course) -> Iterator[int]:
     """With the copy that joins the heads, since a kernel's result needs none."""
-    yield node.number
-    for consumer in course.consumers_of(node):
-        if consumer.operation in _VIEWS:
-            yield from _views_of(consumer, course)
+    views = reached([node], lambda it: (view for view in course.consumers_of(it) if view.operation in _VIEWS))
+    return (view.number for view in views)
 
 
 def _without(found: Iterable[_Attention], timeline: Timeline, blocks: list[Block]) -> list[Block]:
@@ -289,9 +283,7 @@ def fused_attention_in_inference(run: Run) -> Iterator[Change]:
     else:
         setting = switch or f"{_USE_IT}, with your `scale` and `attn_mask`; {layout}"
         caveat = "the figure holds only if this is plain attention, which there is no graph to show"
-    yield _fusing(
-        setting, _without_bare_scores, caveat=caveat, at=place(course.place(block.at)), is_sure=False
-    )
+    yield _fusing(setting, _without_bare_scores, caveat=caveat, at=course.place(block.at), is_sure=False)
 
 
 def _bare_scores(timeline: Timeline) -> Iterator[Block]:

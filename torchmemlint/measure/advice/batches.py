@@ -22,7 +22,6 @@ from torchmemlint.measure.advice.samples import (
 )
 from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of, totals
 from torchmemlint.measure.units import size
-from torchmemlint.measure.watch.places import place
 from torchmemlint.measure.watch.results import Learning, Place
 from torchmemlint.runtime.watch.peak.timeline import Call
 
@@ -46,7 +45,7 @@ def smaller_batch(run: Run) -> Iterator[Change]:
     if not run.training:
         return
     course = run.training.course
-    calls = [call for call in course.outermost if call.batch_size and call.site in course.training_sites]
+    calls = [call for call in course.training_calls if call.batch_size]
     # Those of the first model: a later one may get the batch's rows flattened.
     rows = max((call.batch_size or 0 for call in calls if call.layer == calls[0].layer), default=0)
     if not rows or are_connected(run.training, rows):
@@ -54,7 +53,7 @@ def smaller_batch(run: Run) -> Iterator[Change]:
     learning, caveat = _effect(run.training, rows)
     batch = samples_among(run.training, rows)
     each = f"; the model gets {rows // batch:,} rows for each sample" * (batch < rows)
-    at = None if course.framework else place(course.place(course.own_line(calls[0], ())))
+    at = None if course.framework else course.place(course.own_line(calls[0]))
     if not run.trains:
         changes = _without_accumulation(batch, learning, caveat)
         yield from (replace(it, setting=it.setting + each, at=at) for it in changes)
@@ -77,7 +76,7 @@ def smaller_batch(run: Run) -> Iterator[Change]:
 
 def _effect(timeline: Timeline, batch: int) -> tuple[Learning, str]:
     course = timeline.course
-    calls = list(course.within(call for call in course.outermost if call.site in course.training_sites))
+    calls = list(course.within(course.training_calls))
     if are_compared(timeline, batch):
         return "yes", "each sample is compared with fewer others"
     if any(call.pools_the_batch for call in calls) or is_normed(course, batch):
@@ -155,7 +154,7 @@ def _where_to_split(timeline: Timeline, share: float) -> str:
     lower, higher = (peak_of(_accumulated(share, timeline, it)) for it in (timeline.blocks, sliced))
     if higher <= lower * _WORTH_MAKING_IN_PARTS:
         return ""
-    at = place(course.place(max(made, key=lambda it: (it.born > 0, it.size)).at))
+    at = course.place(max(made, key=lambda it: (it.born > 0, it.size)).at)
     where = f", at {at}" if at else ""
     return f"; build or load each part in its turn{where}, which takes {size(higher - lower)} less"
 
@@ -210,7 +209,6 @@ def _evaluates_by_batch_statistics(timeline: Timeline) -> bool:
 
 def _evaluations(timeline: Timeline) -> Iterator[_Evaluation]:
     course, paths = timeline.course, timeline.course.paths(fold=False)
-    training = [call for call in course.outermost if call.site in course.training_sites]
     highest: dict[Call, float] = defaultdict(float)
     for time, total in totals(timeline.blocks):
         call = course.outermost_at(time)
@@ -218,7 +216,7 @@ def _evaluations(timeline: Timeline) -> Iterator[_Evaluation]:
             highest[call] = max(highest[call], total)
     for call, total in highest.items():
         if (batch := _samples_of(call, timeline)) > 1:
-            at = None if call.framework else place(course.place(course.own_line(call, training)))
+            at = None if call.framework else course.place(course.own_line(call, course.training_calls))
             yield _Evaluation(total, batch, paths[call.layer], call.framework, at)
 
 

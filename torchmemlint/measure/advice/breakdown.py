@@ -6,18 +6,11 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from torchmemlint.measure.advice.course import Course
-from torchmemlint.measure.advice.timeline import LASTING, Block, Timeline
-from torchmemlint.measure.watch.places import place
+from torchmemlint.measure.advice.timeline import Block, Timeline
 from torchmemlint.measure.watch.results import Module, Peak, Tensors
 from torchmemlint.runtime.census.sizes import PARTS
+from torchmemlint.runtime.watch.peak.timeline import LASTING, part_of
 
-_PARTS = {
-    "parameters": "parameters",
-    "gradients": "gradients",
-    "state": "optimizer",
-    "forward": "activations",
-    "backward": "activations",
-}
 _MOST_MODULES, _MOST_TENSORS = 12, 5
 _LEAST_SHARE = 0.005
 # A studied step stands for the peak if it came this near to it.
@@ -39,7 +32,7 @@ def broken_down(peak: Peak, timelines: list[Timeline], phase: str | None) -> Pea
         if not results:
             return peak
         call = timeline.course.outermost_at(max(results, key=lambda it: it.size).born)
-        at = call and timeline.course.own_line(call, ())
+        at = call and timeline.course.own_line(call)
         alive.append(Block(peak.bytes - total, time, time, "piled up", at=at))
     modules = [it for it in _modules(timeline.course, alive) if it.bytes >= least]
     tensors = [it for it in _tensors(timeline, alive) if it.bytes >= least]
@@ -48,10 +41,6 @@ def broken_down(peak: Peak, timelines: list[Timeline], phase: str | None) -> Pea
     others = [it for it in tensors if it is not single][: _MOST_TENSORS - 1]
     shown = tuple(it for it in tensors if it is single or it in others)
     return replace(peak, modules=tuple(modules[:_MOST_MODULES]), tensors=shown)
-
-
-def _part(block: Block) -> str:
-    return _PARTS.get(block.role, "other")
 
 
 def _shown_layers(course: Course, paths: list[str]) -> list[int]:
@@ -72,7 +61,9 @@ def _modules(course: Course, alive: list[Block]) -> list[Module]:
         lambda: Counter(dict.fromkeys(PARTS, 0))
     )
     for block in alive:
-        parts[(None, None) if block.layer is None else keys[block.layer]][_part(block)] += round(block.size)
+        parts[(None, None) if block.layer is None else keys[block.layer]][part_of(block.role)] += round(
+            block.size
+        )
     counts: Counter[object] = Counter(keys[index] for index in set(shown))
     modules = [Module(*key, counts[key], sizes.total(), dict(sizes)) for key, sizes in parts.items()]
     return sorted(modules, key=lambda module: -module.bytes)
@@ -103,10 +94,10 @@ def _tensors(timeline: Timeline, alive: list[Block]) -> list[Tensors]:
                 round(sum(block.size for block in blocks)),
                 first.shape,
                 first.dtype,
-                _part(first),
+                part_of(first.role),
                 first.role == "backward",
                 None if first.layer is None else paths[first.layer],
-                place(course.place(first.at)),
+                course.place(first.at),
                 bool(first.shape) and not first.is_seen,
                 first.role == "piled up",
             )

@@ -7,12 +7,10 @@ from collections.abc import Iterator
 
 from torchmemlint.measure.advice import losses
 from torchmemlint.measure.advice.changes import OF_TRANSFORMERS, Change, Run
-from torchmemlint.measure.advice.course import Course, follow
+from torchmemlint.measure.advice.course import PRODUCTS, Course, follow
 from torchmemlint.measure.advice.timeline import Block, Timeline
-from torchmemlint.measure.watch.places import place
 from torchmemlint.runtime.watch.peak.timeline import Node
 
-_PRODUCTS = ("Mm", "Addmm")
 _LOSSES = ("NllLoss", "NllLoss2D")
 # More save little, and each costs a round of kernels.
 _CHUNKS = 8
@@ -33,7 +31,7 @@ def chunked_loss(run: Run) -> Iterator[Change]:
         where = "in `compute_loss`, " * (course.framework == "Trainer")
         setting = f"{where}call only the model's `base_model`, and compute the loss yourself: {setting}"
         call = next(filter(course.learns, course.outermost), course.outermost[0])
-        at = place(course.place(course.own_line(call, ())))
+        at = course.place(course.own_line(call))
         setting += _what_forward_did(course)
     if course.has_layer(OF_TRANSFORMERS) and run.device != "cpu":
         setting = run.worded(setting, f"`use_liger_kernel=True`, if Liger has the model; or {setting}")
@@ -56,7 +54,7 @@ def _logits(course: Course) -> list[list[Node]]:
     for node in course.nodes.values():
         if node.operation == "LogSoftmax" and not course.is_recomputed(node.number):
             after = follow(node, course.consumers_of, _LOSSES)
-            before = follow(node, lambda it: course.inputs_of(it)[:1], _PRODUCTS)
+            before = follow(node, lambda it: course.inputs_of(it)[:1], PRODUCTS)
             if before and after:
                 chains.append([*after[-2:0:-1], *before])
     counts = Counter(course.backward_of.get(chain[0].number) for chain in chains)

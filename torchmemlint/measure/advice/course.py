@@ -11,9 +11,19 @@ from itertools import pairwise, starmap
 from operator import attrgetter
 from typing import Any
 
+from torchmemlint.measure.watch.places import place
+from torchmemlint.measure.watch.results import Place
 from torchmemlint.runtime.watch.peak.timeline import Call, Layer, Loading, Node, Operation, Optimizer, Stage
 
 Rows = dict[str, Any]
+
+# Operations, by the names of their nodes. A view keeps its input's numbers, and a reshape their order too.
+RESHAPES = ("View", "UnsafeView", "ReshapeAlias")
+VIEWS = (*RESHAPES, "Expand", "Slice", "Squeeze", "Unsqueeze", "Clone", "Alias")
+TRANSPOSES = ("Permute", "Transpose")
+PRODUCTS = ("Mm", "Addmm")
+# On a real GPU, and on the simulated one.
+RECURRENT = ("CudnnRnn", "_Layer")
 
 
 def elements(node: Node) -> int:
@@ -30,6 +40,16 @@ def follow(start: Node, neighbours: Callable[[Node], list[Node]], ends: tuple[st
         if not (large := [node for node in near if elements(node) >= elements(start)]):
             return []
         chain.append(large[0])
+
+
+def reached(starts: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """These and all that they lead to, each once."""
+    pending, seen = list(starts), set()
+    while pending:
+        if (node := pending.pop()).number not in seen:
+            seen.add(node.number)
+            yield node
+            pending += onward(node)
 
 
 def _call(row: list[Any]) -> Call:
@@ -50,7 +70,7 @@ class Course:
         self.loading = Loading(*rows["loading"]) if rows["loading"] else None
         # Oldest first, so each comes after those that made its inputs.
         self.nodes = {row[0]: Node(*row) for row in sorted(rows["nodes"])}
-        self.places = [tuple(pair) for pair in rows["places"]]
+        self.places = list(map(place, rows["places"]))
         # When each traced line began, and its place.
         self.lines: list[list[Any]] = rows["lines"]
         self.has_autocast: bool = rows["has_autocast"]
@@ -71,7 +91,7 @@ class Course:
             yield call.began, index, call.first_node
             yield call.ended, call.outer, call.end_node
 
-    def place(self, number: int | None) -> tuple[Any, ...] | None:
+    def place(self, number: int | None) -> Place | None:
         return None if number is None else self.places[number]
 
     def stretches_on(self, places: set[int | None]) -> list[int]:
@@ -115,11 +135,14 @@ class Course:
     def is_in_backward(self, time: float) -> bool:
         return self.stages[self.stage_at(time)].name == "backward"
 
+    def numbered(self, numbers: Iterable[int]) -> list[Node]:
+        return [self.nodes[number] for number in numbers if number in self.nodes]
+
     def inputs_of(self, node: Node) -> list[Node]:
-        return [self.nodes[number] for number in node.inputs if number in self.nodes]
+        return self.numbered(node.inputs)
 
     def consumers_of(self, node: Node) -> list[Node]:
-        return [self.nodes[number] for number in self.consumers.get(node.number, ())]
+        return self.numbered(self.consumers.get(node.number, ()))
 
     def is_in_a_closure(self, stage: int) -> bool:
         """Lightning's forward and backward passes come inside the optimizer's step, before its own work."""
@@ -196,6 +219,10 @@ class Course:
         alike = {it.site for it in self.outermost if it.batch_size in batches.get(it.layer, {it.batch_size})}
         return learning | {site for site in alike if counts[site] > 1}
 
+    @property
+    def training_calls(self) -> list[Call]:
+        return [call for call in self.outermost if call.site in self.training_sites]
+
     @cached_property
     def framework(self) -> str | None:
         """That of its training, if it has any."""
@@ -221,7 +248,7 @@ class Course:
         last = {call.layer: call for call in self.within(calls)}
         return [self.layers[layer].name_of_class for layer, call in last.items() if call.updates_buffers]
 
-    def own_line(self, call: Call, others: Iterable[Call]) -> int | None:
+    def own_line(self, call: Call, others: Iterable[Call] = ()) -> int | None:
         """The user's nearest line that leads to a call, and if possible to none of the others."""
         shared = {line for other in others for line in other.callers}
         lines = [line for line in call.callers if line not in shared]

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from torchmemlint.measure.advice.changes import OF_TRANSFORMERS, Change, Run, listed
-from torchmemlint.measure.advice.course import Course
+from torchmemlint.measure.advice.course import Course, reached
 from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of
-from torchmemlint.measure.watch.places import place
 from torchmemlint.runtime.watch.peak.timeline import Call
 
 _OF_PEFT = "peft.peft_model.PeftModel"
@@ -58,7 +57,7 @@ def checkpointing(run: Run) -> Iterator[Change]:
     if built_in:
         setting = _how_to_switch_on(run, built_in, course)
     elif len({call.at for call in calls}) == 1 and _is_called_by_the_user(calls[0], course):
-        setting, at = _AT_THE_CALL, place(course.place(calls[0].at))
+        setting, at = _AT_THE_CALL, course.place(calls[0].at)
     caching = ([it for it in course.lineage(call.layer) if course.layers[it].uses_cache] for call in calls)
     if not built_in and (models := [found[0] for found in caching if found]):
         # A layer that ran twice would add its keys to the cache twice.
@@ -211,7 +210,7 @@ def _maker(block: Block, calls: list[Call]) -> Call | None:
 
 def _trained_layers(timeline: Timeline) -> list[Call]:
     """The first call of each repeated layer that has weights which learn, in the first model to have some."""
-    course, users = timeline.course, {node for nodes in timeline.users.values() for node in nodes}
+    course, users = timeline.course, set(timeline.uses_of_weights)
     first_calls: dict[int, Call] = {}
     for call in next(iter(_repeated(course)), []):
         if course.learns(call) and users.intersection(range(call.first_node, call.end_node)):
@@ -223,11 +222,8 @@ def _trained_layers(timeline: Timeline) -> list[Call]:
 
 def _nodes_before(call: Call, course: Course) -> set[int]:
     """Those that its results depend on, and that it has not made."""
-    found = set(range(call.first_node, call.end_node))
-    for node in reversed(course.nodes.values()):
-        if node.number in found:
-            found.update(node.inputs)
-    return {number for number in found if number < call.first_node}
+    behind = reached(course.numbered(range(call.first_node, call.end_node)), course.inputs_of)
+    return {node.number for node in behind if node.number < call.first_node}
 
 
 def _recomputed(paths: set[str], timeline: Timeline, blocks: list[Block]) -> list[Block]:
@@ -294,10 +290,9 @@ def _again(block: Block, call: Call, start: float, timeline: Timeline) -> Block:
 
 def _frozen(weights: set[int], timeline: Timeline, blocks: list[Block]) -> list[Block]:
     """A node is made only if a weight that learns leads to it."""
-    learning = {node for weight, users in timeline.users.items() if weight not in weights for node in users}
-    for node in timeline.course.nodes.values():
-        if learning.intersection(node.inputs):
-            learning.add(node.number)
+    course = timeline.course
+    users = (node for weight, nodes in timeline.users.items() if weight not in weights for node in nodes)
+    learning = {node.number for node in reached(course.numbered(users), course.consumers_of)}
     trained = [it for it in blocks if it.role == "parameters" and it.weight in timeline.users]
     before = Counter(block.size for block in trained)
     after = Counter(block.size for block in trained if block.weight not in weights)

@@ -9,18 +9,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 from torchmemlint.measure.advice.changes import Change, Run
 from torchmemlint.measure.advice.course import Course
-from torchmemlint.measure.advice.timeline import LASTING, Block, Timeline
+from torchmemlint.measure.advice.timeline import Block, Timeline
 from torchmemlint.measure.units import size
-from torchmemlint.measure.watch.places import place
 from torchmemlint.measure.watch.results import Growth, Held, Place
-from torchmemlint.runtime.watch.peak.timeline import Call
+from torchmemlint.runtime.watch.peak.timeline import LASTING, Call
 
 # A module's path, and the user's lines that lead to its call.
-Site = tuple[str, tuple[Any, ...]]
+Site = tuple[str, tuple[Place | None, ...]]
 
 _ROOM = "the host needs {} for them, and as much again if they are joined there"
 _IN_TRAINER = "`eval_accumulation_steps=1`"
@@ -58,7 +56,7 @@ def _last_line(held: Held) -> Place | None:
 def _dropped(bound_at: set[Place | None], timeline: Timeline, blocks: list[Block]) -> list[Block]:
     course = timeline.course
     binding = {line for block in blocks for line in block.bound_at}
-    lines = {it for it in binding if place(course.place(it)) in bound_at}
+    lines = {it for it in binding if course.place(it) in bound_at}
     bound = [
         it for it in blocks if lines.intersection(it.bound_at) and it.role in ("forward", "between", "other")
     ]
@@ -114,7 +112,7 @@ def no_grad(run: Run) -> Iterator[Change]:
         # A helper that training shares is no place for it.
         shared = {line for _, lines in used for line in lines}
         nearest = (next((it for it in lines if it not in shared), lines[0]) for _, lines in sites)
-        at, *others = dict.fromkeys(map(place, nearest))
+        at, *others = dict.fromkeys(nearest)
         also = f", and those at {', '.join(map(str, others))} too" * bool(others)
         yield Change(
             "no_grad",
@@ -281,8 +279,8 @@ def results_off_the_device(run: Run) -> Iterator[Change]:
         block, course = max(found, key=lambda pair: pair[0].size)
         call = course.outermost_at(block.born)
         # The line that made a model's result may be a library's.
-        made_at = course.own_line(call, ()) if call and block.layer is not None else block.at
-        at = place(course.place(block.bound_at[-1] if block.bound_at else made_at))
+        made_at = course.own_line(call) if call and block.layer is not None else block.at
+        at = course.place(block.bound_at[-1] if block.bound_at else made_at)
         # A copy on the host would keep its graph on the device.
         if call and call.makes_a_graph and not course.backpropagated(call):
             return

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import filterfalse
 
 from torchmemlint.measure.advice.changes import OF_TRANSFORMERS
-from torchmemlint.measure.advice.course import Course, elements
+from torchmemlint.measure.advice.course import Course, elements, reached
 from torchmemlint.runtime.watch.peak.timeline import Node
 
 _NEUTRAL = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze")
@@ -39,20 +40,13 @@ def is_of_transformers(course: Course) -> bool:
 
 
 def _terms(course: Course, is_passed: Callable[[Node], bool]) -> Iterator[Node]:
-    roots = (course.nodes[it] for stage in course.stages for it in stage.roots if it in course.nodes)
+    def leads_on(node: Node) -> bool:
+        return is_passed(node) and elements(node) == 1
+
+    roots = course.numbered(number for stage in course.stages for number in stage.roots)
     # A reentrant checkpoint's backward pass starts from no loss, nor does one for an input's gradient.
-    pending = [root.number for root in roots if elements(root) == 1]
-    seen = set()
-    while pending:
-        number = pending.pop()
-        if number in seen or number not in course.nodes:
-            continue
-        seen.add(number)
-        node = course.nodes[number]
-        if is_passed(node) and elements(node) == 1:
-            pending += node.inputs
-        else:
-            yield node
+    losses = (root for root in roots if elements(root) == 1)
+    return filterfalse(leads_on, reached(losses, lambda it: course.inputs_of(it) if leads_on(it) else ()))
 
 
 def _smoothed_by(node: Node, course: Course) -> Node | None:

@@ -9,15 +9,12 @@ from functools import partial
 
 from torchmemlint.measure.advice.attention import plain_kernel
 from torchmemlint.measure.advice.changes import OF_TRANSFORMERS, Change, Run, listed
-from torchmemlint.measure.advice.course import Course, elements
+from torchmemlint.measure.advice.course import RECURRENT, Course, elements
 from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of
-from torchmemlint.measure.watch.places import place
 
-# On a real GPU, and on the simulated one.
-_RECURRENT = ("CudnnRnn", "_Layer")
 # Autocast's lists (https://docs.pytorch.org/docs/stable/amp.html), by the names of the graph's nodes.
 _NARROW = (
-    *_RECURRENT,
+    *RECURRENT,
     "Addmm",
     "Mm",
     "Bmm",
@@ -164,8 +161,9 @@ def _halved(timeline: Timeline, blocks: list[Block]) -> list[Block]:
 
 def _calls_that_widen(course: Course) -> set[int]:
     """Those of the classes with a line that asks for float32, which does nothing while all is that."""
-    sources = ((at, place(pair)) for at, pair in enumerate(course.places))
-    asking = {at for at, line in sources if line and _ASKS_FOR_FLOAT32.search(line.source or "")}
+    asking = {
+        at for at, line in enumerate(course.places) if line and _ASKS_FOR_FLOAT32.search(line.source or "")
+    }
     calls = (course.call_at(time) for time, at in course.lines if at in asking)
     names = [course.layers[call.layer].name_of_class for call in course.calls]
     classes = {names[call] for call in calls if call is not None}
@@ -207,17 +205,8 @@ def _autocast(on_cuda: bool, timeline: Timeline, blocks: list[Block]) -> list[Bl
             converting = [saver for saver in converting if casts[saver] != is_narrow]
         changed += (_converted(block, saver, casts[saver], timeline) for saver in converting)
         if _widens(block, course, casts, narrow):
-            changed.append(
-                Block(
-                    block.size,
-                    block.born - 1,
-                    block.born + 1,
-                    "forward",
-                    block.scales,
-                    block.is_trainings,
-                    node=block.node,
-                )
-            )
+            copy = Block(block.size, block.born - 1, block.born + 1, "forward", node=block.node)
+            changed.append(copy.but(scales=block.scales, is_trainings=block.is_trainings))
         if converting:
             others = tuple(saver for saver in block.savers if saver not in converting)
             block = block.but(savers=others) if others else timeline.unsaved(block)
@@ -247,12 +236,12 @@ def _unfolded_inputs(timeline: Timeline, blocks: list[Block]) -> Iterator[Block]
 def _is_of_the_other_narrow_type(block: Block, course: Course) -> bool:
     """cuDNN's recurrent layers give float16, though all else is to be bfloat16."""
     maker = course.nodes.get(-1 if block.node is None else block.node)
-    return course.has_bfloat16 and maker is not None and maker.operation in _RECURRENT
+    return course.has_bfloat16 and maker is not None and maker.operation in RECURRENT
 
 
 def _is_reserve(block: Block, course: Course) -> bool:
     """cuDNN keeps the gates of a recurrent layer as bytes."""
-    return block.dtype == "uint8" and any(course.nodes[it].operation in _RECURRENT for it in block.savers)
+    return block.dtype == "uint8" and any(course.nodes[it].operation in RECURRENT for it in block.savers)
 
 
 def _widens(block: Block, course: Course, casts: dict[int, bool], narrow: set[int | None]) -> bool:

@@ -11,10 +11,9 @@ from itertools import starmap
 from operator import attrgetter
 
 from torchmemlint.measure.advice.course import Course, elements
-from torchmemlint.measure.advice.timeline import LASTING, Block, Timeline
-from torchmemlint.runtime.watch.peak.timeline import DOUBTFUL, SCALES, Call, Life, Made, Sighting
+from torchmemlint.measure.advice.timeline import Block, Timeline
+from torchmemlint.runtime.watch.peak.timeline import DOUBTFUL, LASTING, SCALES, Call, Life, Made, Sighting
 
-_ROLES = {"gradient": "gradients", "state": "state"}
 # These take no memory, and have a weight's size.
 _VIEWS_OF_WEIGHTS = ("T",)
 # CUDA's allocator rounds sizes up to a multiple of this.
@@ -90,8 +89,8 @@ def _identify(timeline: Timeline, by_address: dict[int, list[Block]], sightings:
                 block.layer = seen.subject if block.layer is None else block.layer
             case "used":
                 timeline.users[seen.address].append(seen.subject)
-            case "gradient" | "state":
-                block.role, block.weight = _ROLES[seen.relation], seen.subject
+            case "gradients" | "state":
+                block.role, block.weight = seen.relation, seen.subject
     for block in timeline.blocks:
         if block.role in LASTING:
             block.node = None
@@ -198,7 +197,6 @@ def _scale_samples(timeline: Timeline) -> None:
 def _place_in_the_model(timeline: Timeline, lives: list[Life]) -> None:
     course = timeline.course
     weights = {block.weight: block.layer for block in timeline.blocks if block.role == "parameters"}
-    starts = [call.began for call in course.outermost]
     for life, block in zip(lives, timeline.blocks, strict=True):
         if block.role in LASTING:
             block.layer = weights.get(block.weight) if block.weight else None
@@ -207,6 +205,6 @@ def _place_in_the_model(timeline: Timeline, lives: list[Life]) -> None:
         call = course.call_of(block.node or 0) if is_gradient else course.call_at(block.born)
         block.layer = None if call is None else course.calls[call].layer
         block.scales = life.scaling == SCALES or (life.scaling == DOUBTFUL and block.node is not None)
-        if starts and block.role != "backward":
-            outermost = course.outermost[max(bisect_right(starts, timeline.wanted_at(block)) - 1, 0)]
+        if course.outermost and block.role != "backward":
+            outermost = course.outermost_at(timeline.wanted_at(block)) or course.outermost[0]
             block.is_trainings = outermost.site in course.training_sites

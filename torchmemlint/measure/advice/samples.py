@@ -6,21 +6,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torchmemlint.measure.advice.course import Course
+from torchmemlint.measure.advice.course import PRODUCTS, RECURRENT, RESHAPES, TRANSPOSES, VIEWS, Course
 from torchmemlint.measure.advice.timeline import Block, Timeline
 from torchmemlint.runtime.watch.peak.timeline import Node
 
-_PRODUCTS = ("Mm", "Addmm", "SparseAddmm", "SparseMmReduceImpl")
+_PRODUCTS = (*PRODUCTS, "SparseAddmm", "SparseMmReduceImpl")
 _SCATTERS = ("IndexAdd", "IndexPut", "IndexReduce", "ScatterAdd", "ScatterReduce", "SegmentReduce")
 # What a layer does to its weight on the way to a product.
-_PREPARATIONS = ("T", "ToCopy", "Permute", "Transpose")
+_PREPARATIONS = ("T", "ToCopy", *TRANSPOSES)
 # The graph starts at the weights. A sample comes into it through one of these.
-_LAYERS = (
-    *("Mm", "Addmm", "Bmm", "Convolution", "Embedding", "EmbeddingBag"),
-    *("CudnnRnn", "MkldnnRnnLayer", "_Layer"),
-)
+_LAYERS = (*PRODUCTS, *RECURRENT, "MkldnnRnnLayer", "Bmm", "Convolution", "Embedding", "EmbeddingBag")
 _DISTANCES = ("Cdist", "EuclideanDist")
-_VIEWS = ("View", "UnsafeView", "ReshapeAlias")
 _PICKS = ("Select", "Unbind")
 _SUMS = ("Sum", "Mean", "Nansum")
 _NORMS = ("LinalgVectorNorm", "Norm")
@@ -31,8 +27,19 @@ _STATISTICS = (
     *("Sort", "Topk", "Roll", "Flip"),
 )
 _LINEAR = (
-    *(*_SUMS, *_PICKS, "Add", "Sub", "Rsub", "Neg", "Mul", "Div", "ToCopy", "Clone", "Alias", "CopySlices"),
-    *("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Expand", "Slice", "Stack", "Cat"),
+    *_SUMS,
+    *_PICKS,
+    *VIEWS,
+    "Add",
+    "Sub",
+    "Rsub",
+    "Neg",
+    "Mul",
+    "Div",
+    "ToCopy",
+    "CopySlices",
+    "Stack",
+    "Cat",
 )
 
 
@@ -47,7 +54,7 @@ def samples_among(timeline: Timeline, rows: int) -> int:
         # Inside the model, the batch that it was given is still the user's.
         if call is not None:
             continue
-        is_regrouped = node.operation in _VIEWS and tuple(sources[0].shape[:1]) == (rows,)
+        is_regrouped = node.operation in RESHAPES and tuple(sources[0].shape[:1]) == (rows,)
         if is_regrouped and len(start) == 2 and min(start) > 1 and math.prod(start) == rows:
             groups[node.number] = start
         for source in (it for it in sources if it.number in groups):
@@ -60,12 +67,11 @@ def samples_among(timeline: Timeline, rows: int) -> int:
 
 def are_connected(timeline: Timeline, rows: int) -> bool:
     """Whether a row is computed from other rows, as a graph's node is from its neighbours."""
-    nodes = timeline.course.nodes
-    for node in nodes.values():
+    for node in timeline.course.nodes.values():
         if node.operation in _SCATTERS and len(node.shape) > 1 and node.shape[0] == rows:
             # There are more edges than nodes, but no more rows that are only put back in their places.
-            sources = (nodes[number].shape for number in node.inputs if number in nodes)
-            if any(shape and shape[0] > rows for shape in sources):
+            sources = timeline.course.inputs_of(node)
+            if any(it.shape and it.shape[0] > rows for it in sources):
                 return True
     for node, operands in _products_of_activations(timeline, rows):
         # A dense product saves one block for each input, and a sparse matrix has several.
@@ -84,12 +90,12 @@ def are_compared(timeline: Timeline, rows: int) -> bool:
             if node.shape[-1] == count and not is_frozen_layer:
                 return True
     course, samples = timeline.course, _of_samples(timeline, rows)
-    for node in (course.nodes[number] for number in samples):
+    for node in course.numbered(samples):
         sources = [it for it in course.inputs_of(node) if it.number in samples]
         if _makes_pairs(node, sources, rows) or _shuffles(node, course, rows):
             return True
     # Some functions, such as `cosine_similarity`, expand both operands first.
-    expanded = (it for it in map(course.nodes.__getitem__, samples) if it.operation == "Expand")
+    expanded = (it for it in course.numbered(samples) if it.operation == "Expand")
     squares = (it for it in expanded if tuple(it.shape[:2]) == (rows, rows))
     return {(rows, 1), (1, rows)} <= {
         tuple(it.shape[:2]) for node in squares for it in course.inputs_of(node)
@@ -116,7 +122,7 @@ def _makes_pairs(node: Node, sources: list[Node], rows: int) -> bool:
         is_square = node.operation in _DISTANCES and tuple(node.shape[-2:]) == (rows, rows)
         return is_square or (are_samples and len(sources) > 1)
     # By broadcasting, as in `x[:, None] - x`.
-    is_square = tuple(node.shape[:2]) == (rows, rows) and node.operation not in ("Mm", "Addmm")
+    is_square = tuple(node.shape[:2]) == (rows, rows) and node.operation not in PRODUCTS
     is_across = any(it[:2] == (1, rows) or (len(it) < len(node.shape) and it[:1] == (rows,)) for it in shapes)
     return is_square and is_across and any(shape[:2] == (rows, 1) for shape in shapes)
 

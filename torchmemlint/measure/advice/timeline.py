@@ -13,11 +13,8 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from torchmemlint.measure.advice.course import Course, elements
-from torchmemlint.measure.watch.places import place
 from torchmemlint.measure.watch.results import Place
 from torchmemlint.runtime.watch.peak.timeline import Call
-
-LASTING = ("parameters", "gradients", "state")
 
 
 @dataclass(slots=True)
@@ -195,7 +192,7 @@ class Timeline:
         lines: dict[int, int | None] = {}
         for block in sorted(made, key=lambda block: -block.size):
             lines.setdefault(group_of[block.node or 0], block.at)
-        return list(filter(None, (place(self.course.place(at)) for at in dict.fromkeys(lines.values()))))
+        return list(filter(None, (self.course.place(at) for at in dict.fromkeys(lines.values()))))
 
     def unsaved(self, block: Block) -> Block:
         """As it would be if no graph kept it: gone with the last operation or call that takes it."""

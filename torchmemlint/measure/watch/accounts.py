@@ -137,7 +137,9 @@ def remainders(
     slight = _at_one_pace(seen, books.on_the_heap, _DOUBTFUL_AT_ONE_PACE)
     if slight and (slight.bytes_per_step < least or _meets_new_shapes(seen)):
         slight = None
-    slight = slight or (None if has_leaks else _in_both_halves(stretches[-1], least))
+    # What comes once an epoch keeps no pace between censuses. A library's first use comes only once.
+    if not (slight or has_leaks or _meets_new_shapes(stretches[-1])):
+        slight = books.steady(stretches[-1], books.on_the_heap, least, 2)
     if slight and not any(it.kind == "native" and not it.on_device for it in found):
         found.append(Remainder("native", False, *slight, is_certain=False))
     return found
@@ -194,7 +196,8 @@ def _remainders(balances: list[Balance], judged: list[Series], least: float) -> 
             yield Remainder(kind, on_device, *growth, growth.bytes >= certain)
         # It may have begun late, or come in jumps.
         elif (late := _in_jumps(balances, gain, least, _JUMPS)) and late.bytes >= certain:
-            yield Remainder(kind, on_device, *late, is_certain=_is_even(balances[-PARTS - 1 :], gain, least))
+            is_even = books.steady(balances[-PARTS - 1 :], gain, least, PARTS) is not None
+            yield Remainder(kind, on_device, *late, is_certain=is_even)
         elif (late := _in_jumps(balances, gain, least, _MANY_JUMPS)) and late.bytes >= doubtful:
             yield Remainder(kind, on_device, *late, is_certain=False)
 
@@ -206,11 +209,6 @@ def _at_one_pace(balances: list[Balance], gain: books.Gain, least_in_all: float)
     rate = statistics.median(size / steps for size, steps in stretches)
     gains = [size for size, steps in stretches if rate / _ONE_PACE <= size / steps <= rate * _ONE_PACE]
     return books.Steady(rate, sum(gains)) if len(gains) >= PARTS and sum(gains) >= least_in_all else None
-
-
-def _in_both_halves(balances: list[Balance], least: float) -> books.Steady | None:
-    """What comes once an epoch keeps no pace between censuses. A library's first use comes only once."""
-    return None if _meets_new_shapes(balances) else books.steady(balances, books.on_the_heap, least, 2)
 
 
 def _far_apart(balances: list[Balance]) -> list[Balance]:
@@ -247,10 +245,6 @@ def _in_jumps(balances: list[Balance], gain: books.Gain, least: float, fewest: i
     gained = levels[-1] - levels[jumps[0] - 1]
     rate = gained / (balances[-1].step - balances[jumps[0]].step)
     return books.Steady(rate, gained) if rate >= least else None
-
-
-def _is_even(balances: list[Balance], gain: books.Gain, least: float) -> bool:
-    return books.steady(balances, gain, least, PARTS) is not None
 
 
 def _at(series: Series, step: int) -> Size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -84,12 +85,6 @@ class Climb(NamedTuple):
         totals = [reading.size.total for _, reading in self.points]
         return Climb([point for at, point in enumerate(self.points) if totals[at] <= min(totals[at:])])
 
-    def floors(self, parts: int) -> list[float]:
-        """The lowest size in each of so many parts, if there are two points for each."""
-        totals = [reading.size.total for _, reading in self.points]
-        cuts = [len(totals) * part // parts for part in range(parts + 1)]
-        return [min(totals[a:b]) for a, b in pairwise(cuts) if b - a >= 2]
-
     def since(self, step: float) -> Climb:
         """From the last point up to this step, but never from the very last."""
         start = max((at for at, point in enumerate(self.points[:-1]) if point[0] <= step), default=0)
@@ -171,6 +166,12 @@ class Climb(NamedTuple):
         # One jump in a short stretch is no rate, for a holder that grows only once an epoch.
         stretch = max(before.span, self.mean_gap, self.longest_pause, pace.longest_gap)
         return recent.mean_rate.total <= _SLOWED * max(before.gain.total, 0) / stretch
+
+
+def floors(values: Sequence[float], parts: int) -> list[float]:
+    """The lowest in each of so many parts, if there are two values for each."""
+    cuts = [len(values) * part // parts for part in range(parts + 1)]
+    return [min(values[a:b]) for a, b in pairwise(cuts)] if len(values) >= 2 * parts else []
 
 
 def climbs(points: list[Point], pace: Pace) -> list[Climb]:

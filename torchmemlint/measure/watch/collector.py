@@ -9,12 +9,12 @@ from typing import Any
 
 from torchmemlint.measure.advice.changes import Run
 from torchmemlint.measure.events import Event
-from torchmemlint.measure.watch.fits import largest_batch, unknown
+from torchmemlint.measure.watch.fits import largest_batch
 from torchmemlint.measure.watch.growths import bounded_in, doubts_in, leaks_in, slight_in, unexplained_in
 from torchmemlint.measure.watch.peaks import NO_PEAK, counted, peaks_in
 from torchmemlint.measure.watch.places import held, place
 from torchmemlint.measure.watch.process import Process
-from torchmemlint.measure.watch.results import Advice, Aim, Fit, Leak, OutOfMemory, Peak, Results, Unexplained
+from torchmemlint.measure.watch.results import Advice, Aim, Leak, OutOfMemory, Peak, Results, Unexplained
 
 _OF_A_PROCESS = ("progress", "loop", "peaks", "timeline", "out_of_memory", "recovered", "profiler")
 _MOST_RANGES = 4
@@ -101,8 +101,13 @@ class Collector:
         unexplained = tuple(it for it in unexplained if not any(_follows_from(it, leak) for leak in leaks))
         slight = {it.holder: it for loop in loops for it in slight_in(loop)}
         advice = Advice(limit)
-        if peaks:
-            peak, advice = _explained(peaks, limit, aim, failure)
+        # The process with the highest peak, and all its peaks on that device.
+        top = peaks[0][0] if peaks else Process()
+        own = [it for process, it in peaks if process is top and it.device == peak.device]
+        if own:
+            has_backward = bool(top.peaks and top.peaks["has_backward"])
+            run = Run([], own, leaks_in(top.loops), list(bounded_in(top.loops)), has_backward, aim)
+            peak, advice = top.timelines[peak.device or ""].explain(run, limit, failure)
         largest = first.main.event["largest"] if first.main else ()
         return Results(
             device=", ".join(sorted({entry.device for entry in usage} - {"cpu"})) or peak.device or "cpu",
@@ -122,7 +127,7 @@ class Collector:
             peak=peak,
             other_peaks=tuple(other_peaks),
             out_of_memory=failure,
-            fit=None if fit is None else _fit(fit, peaks, failure is not None),
+            fit=None if fit is None else largest_batch(fit, top.peaks, own, failure is not None),
             advice=advice,
             usage=usage,
             largest=tuple(held({"path": path, "bytes": size}) for path, size in largest),
@@ -157,27 +162,6 @@ def _follows_from(entry: Unexplained, leak: Leak) -> bool:
     is_beside = leak.device_bytes_per_step if entry.device_bytes_per_step else leak.host_bytes_per_step
     return (
         entry.kind == "reserve" and (entry.rank, entry.worker) == (leak.rank, leak.worker) and is_beside > 0
-    )
-
-
-def _explained(
-    peaks: list[tuple[Process, Peak]], limit: int | None, aim: Aim | None, failure: OutOfMemory | None
-) -> tuple[Peak, Advice]:
-    process, top = peaks[0]
-    own = [peak for other, peak in peaks if other is process and peak.device == top.device]
-    has_backward = bool(process.peaks and process.peaks["has_backward"])
-    run = Run([], own, list(leaks_in(process.loops)), list(bounded_in(process.loops)), has_backward, aim)
-    return process.timelines[top.device or ""].explain(run, limit, failure)
-
-
-def _fit(limit: int, peaks: list[tuple[Process, Peak]], ran_out: bool) -> Fit:
-    if ran_out:
-        return unknown(limit, "memory ran out before the run's peak was seen; try a smaller batch")
-    if not peaks or not (event := peaks[0][0].peaks):
-        return unknown(limit, "no step's allocations were recorded")
-    process, top = peaks[0]
-    return largest_batch(
-        limit, event, [it for other, it in peaks if other is process and it.device == top.device]
     )
 
 

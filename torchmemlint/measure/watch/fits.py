@@ -23,19 +23,20 @@ _ASSUMPTIONS = (
 )
 
 
-def unknown(limit: int, why: str, batch: int | None = None) -> Fit:
-    return Fit(limit, batch, None, (), (why,))
+def _unknown(limit: int, why: str, batch: int | None = None, phase: str | None = None) -> Fit:
+    return Fit(limit, batch, None, (), (why,), phase)
 
 
-def largest_batch(limit: int, event: Record, peaks: list[Peak]) -> Fit:
+def largest_batch(limit: int, event: Record | None, peaks: list[Peak], ran_out: bool) -> Fit:
     """`peaks` are those of one device in the process that sent `event`, highest first."""
-    records = [
-        it for it in event["recorded"] if it["device"] == peaks[0].device and it["phase"] not in STEPLESS
-    ]
-    if not records:
-        return unknown(limit, "no step's allocations were recorded")
+    if ran_out:
+        return _unknown(limit, "memory ran out before the run's peak was seen; try a smaller batch")
+    recorded = event["recorded"] if event and peaks else ()
+    records = [it for it in recorded if it["device"] == peaks[0].device and it["phase"] not in STEPLESS]
+    if not event or not records:
+        return _unknown(limit, "no step's allocations were recorded")
     if set(event["inexact"]) - {"loading"} or not event["final"]:
-        return unknown(limit, "some allocations were not recorded, such as another thread's or a profiler's")
+        return _unknown(limit, "some allocations were not recorded, such as another thread's or a profiler's")
     for peak in peaks:
         if peak.phase in STEPLESS and peak.bytes > limit:
             why = f"{peak.phase} alone takes {size(peak.bytes)}"
@@ -62,11 +63,11 @@ def _of_a_phase(limit: int, record: Record, event: Record) -> Fit:
     fronts = [[(fixed + unseen, each) for fixed, each in front] for front in record["fronts"]]
     if not batch:
         why = "no tensor was seen to go into the model; give the batch's size with --batch-size"
-        return replace(unknown(limit, why), phase=phase)
+        return _unknown(limit, why, None, phase)
     if record["bytes"] < (record["bytes"] + unseen) * NEARLY - _ROUNDING or not any(
         it[1] for it in fronts[0]
     ):
-        return replace(unknown(limit, "it is not known what the peak was made of", batch), phase=phase)
+        return _unknown(limit, "it is not known what the peak was made of", batch, phase)
     answers = [_largest(limit, front) for front in fronts]
     largest = int(min(answers))
     doubled = [count for power in range(_MOST_PREDICTIONS) if (count := batch << power) < largest]

@@ -10,6 +10,7 @@ from itertools import pairwise
 from torchmemlint.measure.advice.explaining import Timelines
 from torchmemlint.measure.events import Event
 from torchmemlint.measure.units import size
+from torchmemlint.measure.watch.climbs import floors
 from torchmemlint.measure.watch.loops import Judgement, judge_loop
 from torchmemlint.measure.watch.results import Usage
 
@@ -120,12 +121,10 @@ class Process:
             allowed = _LEAST_RISE + sum(it.allowance(start) for it in main.growths if it.is_excused)
             late = [it for it in self.readings if it["between_steps"] and it["steps"] >= start]
             used = [(it["heap"] or 0) + sum(gpu[0] for gpu in it["gpus"].values()) for it in late]
-            if len(used) >= 2 * _PARTS:
-                cuts = [len(used) * part // _PARTS for part in range(_PARTS + 1)]
-                floors = [min(used[a:b]) for a, b in pairwise(cuts)]
+            if lows := floors(used, _PARTS):
                 least = max(allowed, main.event["least"] * (late[-1]["steps"] - start) / _PARTS)
-                if all(b - a >= least for a, b in pairwise(floors)):
-                    gain = size(floors[-1] - floors[0])
+                if all(b - a >= least for a, b in pairwise(lows)):
+                    gain = size(lows[-1] - lows[0])
                     yield f"the memory in use has gained {gain}; a longer run would tell whether it leaks"
                     return
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from torchmemlint.measure.watch.climbs import WARM_UP, Climb, climbs
+from torchmemlint.measure.watch.climbs import WARM_UP, Climb, climbs, floors
 from torchmemlint.runtime.census.sizes import GARBAGE, Size
 from torchmemlint.runtime.watch.leaks.series import Pace, Series, beyond_metrics, gains_items, is_hooks
 
@@ -376,8 +376,8 @@ def _has_a_rising_floor(series: Series, first: Climb, least: float) -> bool:
     is_level = whole.has_stopped(series.pace) and not whole.once_full().outgrows_its_wobble
     if is_level or whole.mean_rate.total < least:
         return False
-    floors = whole.floors(_RISES)
-    return len(floors) == _RISES and all(a < b for a, b in pairwise(floors)) and floors[-2] > first.top
+    lows = floors([reading.size.total for _, reading in series.points], _RISES)
+    return bool(lows) and all(a < b for a, b in pairwise(lows)) and lows[-2] > first.top
 
 
 def _outgrows(current: Climb, released: list[Climb], pace: Pace, factor: float) -> bool:

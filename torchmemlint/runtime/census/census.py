@@ -18,7 +18,7 @@ from .roots import Root, Roots
 from .sizes import GARBAGE, OUTSIDE, Path, Size
 from .storages import unobserved
 from .strays import Survivors, all_strays, classes_on_cycles, new_garbage
-from .tensors import Origins, Tensors
+from .tensors import Origins
 from .walk import Walk
 
 # Growth that a census misses may be in a member that no sample has. So many take as long as the strays do.
@@ -77,8 +77,8 @@ class Census:
         self._earlier = earlier or Earlier()
         self._stray_counts: dict[Path, int] = {}
         self._aliases: list[tuple[list[Reference], Holder]] = []
-        self.tensors = Tensors(origins, self._earlier.heads)
-        self._walk = walk = Walk(self.tensors, origins, (*roots.frames, *spaces))
+        self._walk = walk = Walk((*roots.frames, *spaces), origins, self._earlier.heads)
+        self.tensors = walk.tensors
         sampled_from = walk.longest_whole
         if with_strays:
             walk.longest_whole = _WHOLE_BESIDE_STRAYS
@@ -163,6 +163,12 @@ class Census:
 
     def total(self) -> Size:
         return Size.sum(holder.whole for holder in self.holders if not holder.parent)
+
+    def largest(self, measure: str, count: int) -> list[tuple[Path, float]]:
+        """The variables with the most of one of `Size`'s measures."""
+        sizes: list[tuple[Path, float]]
+        sizes = [(it.path, getattr(Size(*it.whole), measure)) for it in self.holders if len(it.path) == 2]
+        return sorted(sizes, key=lambda entry: -entry[1])[:count]
 
     def for_the_next(self) -> Earlier:
         owners = self._walk.owners.items()

@@ -10,8 +10,8 @@ import torch
 
 from .references import tensor_field
 from .sizes import Size
-from .storages import graph_of, size_of, storages_of
-from .tensors import Block, Tensors
+from .storages import graph_of, storages_of
+from .tensors import Block
 from .walk import Walk
 
 # These come and go with the optimizer's steps, whatever the holder does.
@@ -22,9 +22,8 @@ class Contents:
     """What the objects keep alive, short of the graphs behind their tensors. To be taken `undisturbed`."""
 
     def __init__(self, objects: Iterable[object]) -> None:
-        self._tensors = Tensors(None, {})
-        self._tensors.most_nodes = sys.maxsize
-        self._walk = walk = Walk(self._tensors, None, ())
+        self._walk = walk = Walk()
+        walk.tensors.most_nodes = sys.maxsize
         # As the variables of a module are, so that a second reference to an object is noted.
         parent = walk.holder(walk.holder(None, ""), "")
         walk.offer([(f".{number}", item) for number, item in enumerate(objects)], parent)
@@ -60,7 +59,7 @@ class Contents:
         return (min(numbers), max(numbers)) if numbers else None
 
     def _blocks(self) -> list[Block]:
-        return [block for block in self._tensors.blocks.values() if block.role not in _PER_WEIGHT]
+        return [block for block in self._walk.tensors.blocks.values() if block.role not in _PER_WEIGHT]
 
     def _counted(self) -> Size:
         whole = Size.sum(holder.own for holder in self._walk.holders.values())
@@ -76,6 +75,6 @@ def data_of(storage: Any, size: float) -> Size:
 def data_in(blocks: Iterable[Block]) -> Size:
     host = device = count = 0.0
     for block in blocks:
-        data = data_of(block.storage, size_of(block.storage) * block.weight)
+        data = data_of(block.storage, block.size)
         host, device, count = host + data.host, device + data.device, count + block.weight
     return Size(host=host, device=device, tensors=count)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..saved import Unreadable, saved_names, saved_values
 from .references import tensors_in
+from .storages import graph_of
 
 
 def serial(node: Any) -> int:
@@ -18,6 +19,12 @@ def serial(node: Any) -> int:
 
 def is_leaf(node: Any) -> bool:
     return type(node).__name__ == "AccumulateGrad"
+
+
+def roots_of(outputs: Iterable[Any]) -> list[Any]:
+    """The nodes that a backward pass starts from. It may be given edges in place of tensors."""
+    roots = (graph_of(it) if isinstance(it, Tensor) else it.node for it in outputs)
+    return [node for node in roots if node is not None]
 
 
 def nodes_behind(roots: Iterable[Any], stop_at: Collection[int] = ()) -> list[Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .census import undisturbed
-from .graphs import is_leaf, nodes_behind, saved_by
+from .graphs import nodes_behind, saved_by
 from .literals import Source
 from .references import Layouts, Reference, fields, is_atom, labelled, length, members
 from .roots import Root, Roots
@@ -33,9 +33,9 @@ def owners(reference: list[Any]) -> list[Path]:
 def _variables(target: Any) -> list[Path]:
     roots = Roots()
     search = _Search(target, roots)
-    for group in roots.groups(()):
+    for group in roots.groups():
         search.start_from(group)
-    libraries = roots.the_rest(())
+    libraries = roots.of_all_libraries()
     if search.can_reach([item for _, names in libraries for item in names.values()]):
         search.start_from(libraries)
     return search.paths()
@@ -122,9 +122,7 @@ class _Search:
             return None
         if self._has_memory(item):
             return ()
-        nodes = nodes_behind([graph_of(item)])
-        leaves = (node.variable for node in nodes if is_leaf(node))
-        in_graph = any(map(self._has_memory, leaves)) or any(map(self._has_memory, saved_by(nodes)))
+        in_graph = any(map(self._has_memory, saved_by(nodes_behind([graph_of(item)]))))
         return (".grad_fn",) if in_graph else None
 
     def _has_memory(self, tensor: Any) -> bool:
@@ -155,7 +153,6 @@ def _memory_of(target: Any, layouts: Layouts) -> Iterator[int]:
     if issubclass(type(target), torch.Tensor):
         yield from (storage._cdata for storage in storages_of(target))
     elif issubclass(type(target), torch.nn.Module):
-        names = layouts.of(target).instance_dict(target)  # type: ignore[misc]
         for group in ("_parameters", "_buffers", "_modules"):
-            for member in dict.values(names.get(group, {})):
+            for member in dict.values(layouts.dict_of(target).get(group, {})):
                 yield from _memory_of(member, layouts)

@@ -92,6 +92,11 @@ class Layouts(dict[int, Layout]):
             layout = self[id(kind)] = _layout(kind)
             return layout
 
+    def dict_of(self, item: object) -> dict[str, Any]:
+        """Not a copy."""
+        read = self.of(item).instance_dict
+        return read(item) if read else {}
+
 
 def _layout(kind: type) -> Layout:
     members = [_CLASS_DICT(base) for base in _CLASS_MRO(kind)]
@@ -336,8 +341,8 @@ def _unnamed(item: Any, layout: Layout, named: list[Reference]) -> list[Referenc
     ]
 
 
-def references(item: Any, layout: Layout, collapse: bool = False) -> list[Reference]:
-    return fields(item, layout) + (members(item, layout, collapse=collapse) if length(item, layout) else [])
+def references(item: Any, layout: Layout) -> list[Reference]:
+    return fields(item, layout) + (members(item, layout) if length(item, layout) else [])
 
 
 def tensors_in(items: Iterable[Any]) -> list[Any]:

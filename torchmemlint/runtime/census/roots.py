@@ -87,7 +87,7 @@ class Roots:
     def namespaces(self) -> list[dict[str, Any]]:
         return [*(names for _, names in self.user_modules), *self.library_modules.values()]
 
-    def groups(self, libraries: Iterable[str]) -> Iterator[list[Root]]:
+    def groups(self, libraries: Iterable[str] = ()) -> Iterator[list[Root]]:
         """Each group is walked to its end before the next. Of the libraries' roots, only those given."""
         yield [(root, _globals(names)) for root, names in self.user_modules]
         for frame in (*self.user_frames, *self.library_frames):
@@ -95,10 +95,8 @@ class Roots:
                 yield [(root_of(frame), variables(frame))]
         yield self._of_libraries(set(libraries))
 
-    def the_rest(self, libraries: Iterable[str]) -> list[Root]:
-        return self._of_libraries(
-            {*self.library_modules, *map(root_of, self.launcher_frames)} - set(libraries)
-        )
+    def of_all_libraries(self) -> list[Root]:
+        return self._of_libraries({*self.library_modules, *map(root_of, self.launcher_frames)})
 
     def _of_libraries(self, wanted: set[str]) -> list[Root]:
         modules = [(root, _globals(names)) for root, names in self.library_modules.items() if root in wanted]

@@ -23,7 +23,7 @@ _PLAIN, _TEXT, _TENSOR, _ARRAY, _CLASS, _OWN = range(6)
 def survey() -> dict[str, float]:
     """Bytes by root, of what an ordinary census does not reach. To be taken `undisturbed`."""
     scale = Scale([*Census().seen, *map(id, list(sys.modules.values()))])
-    weights = {root: scale.weigh(list(names.values())) for root, names in Roots().the_rest(())}
+    weights = {root: scale.weigh(list(names.values())) for root, names in Roots().of_all_libraries()}
     strays = scale.weigh([item for item in gc.get_objects() if id(item) not in scale.seen], strays=True)
     return {**weights, OUTSIDE: strays, GARBAGE: strays}
 
@@ -33,7 +33,7 @@ class Scale:
         self.seen = set(seen)
         self._layouts = Layouts()
         self._kinds: dict[int, int] = {}
-        self._tensors = Tensors(None, {})
+        self._tensors = Tensors()
 
     def weigh(self, level: list[Any], strays: bool = False) -> float:
         """What is left for the strays includes the watcher's own objects, so only their data counts."""

@@ -35,12 +35,16 @@ class Block(NamedTuple):
     # How many storages it stands for.
     weight: float
 
+    @property
+    def size(self) -> float:
+        return size_of(self.storage) * self.weight
+
 
 class Tensors:
     # One holder's graph is cut here, since a graph cannot be sampled.
     most_nodes = 60_000
 
-    def __init__(self, origins: Origins | None, earlier_heads: Mapping[sizes.Path, int]) -> None:
+    def __init__(self, origins: Origins | None = None, earlier_heads: Mapping[sizes.Path, int] = {}) -> None:
         self.blocks: dict[int, Block] = {}
         # The count of each parameter's elements, their width in bytes, and its dimensions.
         self.weights: list[tuple[int, int, int]] = []

@@ -7,7 +7,7 @@ import mmap
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -50,8 +50,13 @@ _MOST_LINKS = 100_000
 
 
 class Walk:
-    def __init__(self, tensors: Tensors, origins: Origins | None, closed: Iterable[object]) -> None:
-        """It never enters `closed`."""
+    def __init__(
+        self,
+        closed: Iterable[object] = (),
+        origins: Origins | None = None,
+        heads: Mapping[sizes.Path, int] = {},
+    ) -> None:
+        """It never enters `closed`. `heads` are those of an earlier walk's tensors."""
         self.holders: dict[tuple[int, str], Holder] = {}
         self.layouts = Layouts()
         self.seen: dict[int, Any] = {id(item): item for item in closed}
@@ -60,7 +65,7 @@ class Walk:
         # If given, the ids of the only containers and instances that it enters.
         self.only: set[int] | None = None
         self.longest_whole = _WHOLE
-        self._tensors = tensors
+        self.tensors = Tensors(origins, heads)
         self._origins = origins
         self.owners: dict[int, Holder] = {}
         self._classes: dict[Holder, type] = {}
@@ -125,12 +130,12 @@ class Walk:
         return layout.of_a_host or (issubclass(type(item), type) and not self.is_users(item))
 
     def run(self, graphs: bool = True) -> None:
-        while self._pending or (graphs and self._tensors.has_graphs):
+        while self._pending or (graphs and self.tensors.has_graphs):
             while self._pending:
                 waiting = self._pending.pop(min(self._pending))
                 while waiting:
                     self._try(*waiting.popleft())
-            for item, holder, weight in self._tensors.walk_graphs() if graphs else ():
+            for item, holder, weight in self.tensors.walk_graphs() if graphs else ():
                 if id(item) not in self.seen:
                     self.offer([(UNNAMED, item)], holder, weight, flat=True)
 
@@ -185,9 +190,9 @@ class Walk:
             holder.note_data(item)
             return data
         if issubclass(kind, torch.Tensor):
-            self._tensors.count(item, holder, weight)
+            self.tensors.count(item, holder, weight)
         elif issubclass(kind, torch.UntypedStorage):
-            self._tensors.count_storage(item, holder, weight, "other")
+            self.tensors.count_storage(item, holder, weight, "other")
         elif issubclass(kind, torch.optim.Optimizer):
             holder.role = "optimizer"
         elif issubclass(kind, torch.nn.Module):
@@ -200,7 +205,7 @@ class Walk:
             own[sizes.ARRAYS] += len(item) * weight
             own[sizes.MAPPED] += len(item) * weight
         elif layout.is_node:
-            self._tensors.add_graph(item, holder, weight)
+            self.tensors.add_graph(item, holder, weight)
         elif layout.sealed:
             own[sizes.SEALED] += weight
         return 0

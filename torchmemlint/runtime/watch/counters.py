@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import time
 
 import torch
 
-from ..usage import Simulator, gpu_usage, host_bytes, resident_bytes
+from ..usage import Simulator, gpu_usage, host_bytes, private_bytes, resident_bytes
 from .leaks.series import Counters
 
 # The mean size of the objects that Python keeps off the C heap, roughly.
@@ -23,14 +22,8 @@ def read_counters(forked: bool) -> Counters:
         sys.getallocatedblocks() * _BLOCK_BYTES,
         sum(gpu.allocated for gpu in gpus),
         sum(gpu.reserved for gpu in gpus),
-        _private_bytes() if forked else 0,
+        private_bytes() if forked else 0,
     )
-
-
-def _private_bytes() -> int:
-    with contextlib.suppress(OSError), open("/proc/self/smaps_rollup", "rb") as file:
-        return sum(int(line.split()[1]) * 1024 for line in file if line.startswith(b"Private_Dirty:"))
-    return 0
 
 
 class Budget:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import threading
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.autograd import profiler, profiler_legacy
@@ -23,10 +22,6 @@ AfterImport = Callable[[str, Callable[[ModuleType], None]], None]
 _IMPLEMENTATIONS = ("_compiled_call_impl", "_call_impl")
 
 
-class Listener(Protocol):
-    def __call__(self, event: str, subject: Any = None) -> None: ...
-
-
 class Activity(threading.local):
     """What a thread is in the middle of."""
 
@@ -35,7 +30,7 @@ class Activity(threading.local):
 
 
 class Hooks:
-    def __init__(self, tell: Listener) -> None:
+    def __init__(self, tell: Callable[..., None]) -> None:
         self.activity = Activity()
         self.has_steps = self.has_autocast = False
         # Whether the calls of the modules inside a model are told too.
@@ -77,10 +72,7 @@ class Hooks:
         self._patches.undo()
 
     def _wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
-        original = getattr(owner, name)
-        wrapper = functools.wraps(original)(make(original))
-        self._wrappers.append(wrapper)
-        self._patches.set(owner, name, wrapper)
+        self._wrappers.append(self._patches.wrap(owner, name, make))
 
     def _module_call(self, call: Any) -> Any:
         activity, tell, is_compiling = self.activity, self._tell, torch.compiler.is_compiling
@@ -91,12 +83,12 @@ class Hooks:
 
         def followed(module: Any, args: Any, kwargs: Any) -> Any:
             output = None
-            tell("layer", (module, (args, kwargs)))
+            tell("layer", module, (args, kwargs))
             try:
                 output = call(module, *args, **kwargs)
                 return output
             finally:
-                tell("layer_ended", (module, output))
+                tell("layer_ended", module, output)
 
         def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
@@ -164,7 +156,7 @@ class Hooks:
             except StopIteration:
                 tell("pass_ended")
                 raise
-            tell("batch", (self, batch))
+            tell("batch", self, batch)
             return batch
 
         return __next__
@@ -174,7 +166,7 @@ class Hooks:
 
         def fetch(self: Any, indices: Any) -> Any:
             if worker.get_worker_info() is not None:
-                tell("batch", (self, None))
+                tell("batch", self, None)
             # A transform may be a module, but its calls are parts of making a batch, and no steps.
             was_fetching, activity.fetching = activity.fetching, True
             try:

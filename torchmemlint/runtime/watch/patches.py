@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,11 @@ class Patches:
 
         setattr(owner, name, value)
         self.on_undo(restore)
+
+    def wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> Any:
+        original = getattr(owner, name)
+        self.set(owner, name, wrapper := functools.wraps(original)(make(original)))
+        return wrapper
 
     def on_undo(self, action: Callable[[], None]) -> None:
         self._undo.append(action)

@@ -98,10 +98,9 @@ class Tracer:
         """Python cannot trace a thread from another, so each joins when it next waits or takes a lock."""
         self._invitations.undo()
         for owner, name in ((threading.Condition, "__enter__"), (threading.Thread, "run"), (time, "sleep")):
-            self._invitations.set(owner, name, self._joining(getattr(owner, name)))
+            self._invitations.wrap(owner, name, self._joining)
 
     def _joining(self, function: Any) -> Any:
-        @functools.wraps(function)
         def join_and_call(*args: Any, **kwargs: Any) -> Any:
             self.join()
             return function(*args, **kwargs)

@@ -46,7 +46,7 @@ class Watcher:
         options: Options,
         send: Callable[..., None],
         gpu_name: Callable[[int], str],
-        between_steps: Callable[[bool], None] = lambda enough: None,
+        between_steps: Callable[[bool], None],
     ) -> None:
         """`between_steps` may stop the program. It is told whether the steps that were asked for are done."""
         self._options = options
@@ -54,11 +54,6 @@ class Watcher:
         self._gpu_name = gpu_name
         self._between_steps = between_steps
         self._hooks = Hooks(self.tell)
-        self._handlers: dict[str, Callable[[Any], Loop | None]] = {
-            name.removeprefix("_on_"): getattr(self, name)
-            for name in vars(Watcher)
-            if name.startswith("_on_")
-        }
         self._begin(forked=False)
 
     def _begin(self, forked: bool) -> None:
@@ -78,6 +73,18 @@ class Watcher:
             self._device_name,
         )
         self._leaks.is_forked = forked
+        own = (name for name in vars(Watcher) if name.startswith("_on_"))
+        self._handlers: dict[str, Callable[..., Loop | None]] = {
+            **{name.removeprefix("_on_"): getattr(self, name) for name in own},
+            "start": self._peak.start,
+            "layer": self._peak.layer_began,
+            "layer_ended": self._peak.layer_ended,
+            "exit_began": self._peak.exit_began,
+            "history_began": self._peak.give_up_history,
+            "pass_ended": self._clock.end_pass,
+            "raised": lambda error: self.note_failure(error, fatal=False),
+            "compiled_ended": lambda: None,
+        }
         self._building = Building()
         self._lock = threading.RLock()
         self._busy = self._finished = self._in_worker = self._is_aside = self._has_failed = False
@@ -104,7 +111,7 @@ class Watcher:
         self._tracer.stop()
 
     @undisturbed
-    def tell(self, event: str, subject: Any = None) -> None:
+    def tell(self, event: str, *subjects: Any) -> None:
         loop = None
         with self._lock:
             if self._busy or self._finished:
@@ -112,9 +119,9 @@ class Watcher:
             self._busy = True
             try:
                 if self._is_aside and event not in _HEARD_ASIDE:
-                    loop = self._only_count(event, subject)
+                    loop = self._only_count(event, subjects)
                 elif self._faults < _MOST_FAULTS:
-                    loop = self._handle(event, subject)
+                    loop = self._handle(event, subjects)
                 else:
                     self._abandon()
             except Exception as error:
@@ -125,9 +132,9 @@ class Watcher:
             self._ask_whether_to_stop(loop)
 
     @untraced
-    def _handle(self, event: str, subject: Any) -> Loop | None:
+    def _handle(self, event: str, subjects: tuple[Any, ...]) -> Loop | None:
         try:
-            return self._handlers[event](subject)
+            return self._handlers[event](*subjects)
         finally:
             if self._hooks.follows_calls or self._peak.recorder.source or self._tracer.is_in_use:
                 self._adjust_what_is_heard()
@@ -145,20 +152,16 @@ class Watcher:
         elif not TIMER.is_running:
             TIMER.start(lambda: self.tell("tick"), hooks.activity)
 
-    def _on_start(self, fresh: bool) -> None:
-        self._peak.start(fresh)
-
-    def _on_tick(self, _: None) -> None:
+    def _on_tick(self) -> None:
         self._peak.recorder.has_autocast = self._hooks.has_autocast
         self._peak.tick()
         if not self._hooks.backward_passes:
             self._leaks.tick()
 
-    def _on_marked(self, _: None) -> Loop | None:
+    def _on_marked(self) -> Loop | None:
         return self._step(self._count("marked", None))
 
-    def _on_batch(self, subject: tuple[Any, Any]) -> Loop | None:
-        loader, item = subject
+    def _on_batch(self, loader: Any, item: Any) -> Loop | None:
         if item is None and not self._in_worker:
             self._in_worker, self._budget.seconds = True, _SECONDS_IN_A_WORKER
             self._peak.switch_off()
@@ -167,22 +170,13 @@ class Watcher:
         self._peak.loaded(batch)
         return loop
 
-    def _on_pass_ended(self, _: None) -> None:
-        self._clock.end_pass()
-
     def _on_call(self, arguments: Any) -> Loop | None:
         site, batch = call_site(), self._measure(arguments)
         loop = self._step(self._count("call", site), arguments)
         self._peak.call_began(arguments, batch, site, site[0])
         return loop
 
-    def _on_layer(self, call: tuple[Any, Any]) -> None:
-        self._peak.layer_began(*call)
-
-    def _on_layer_ended(self, call: tuple[Any, Any]) -> None:
-        self._peak.layer_ended(*call)
-
-    def _on_call_ended(self, _: None) -> None:
+    def _on_call_ended(self) -> None:
         self._peak.recorder.has_autocast = self._hooks.has_autocast
         self._peak.call_ended()
 
@@ -193,7 +187,7 @@ class Watcher:
         self._peak.backward_began(outputs, site[0])
         return loop
 
-    def _on_backward_ended(self, _: None) -> Loop | None:
+    def _on_backward_ended(self) -> Loop | None:
         self._peak.backward_ended()
         stepped, self._stepped_in_backward = self._stepped_in_backward, False
         return self._step(self._count("optimizer", call_site())) if stepped else None
@@ -215,32 +209,20 @@ class Watcher:
         self._peak.optimizer_ended(optimizer)
         return self._step(loop)
 
-    def _on_parameter_made(self, _: None) -> None:
+    def _on_parameter_made(self) -> None:
         if self._building.begins_again() and (loop := self._clock.count("built", None)):
             self._read_counters()
             self._leaks.step(loop, self._memory, may_count=True)
 
-    def _on_compiled_began(self, _: None) -> None:
+    def _on_compiled_began(self) -> None:
         self._peak.traces_lines = self._leaks.invites_threads = False
         self._peak.stop_tracing()
         self._tracer.stop_inviting()
 
-    def _on_compiled_ended(self, _: None) -> None:
-        pass
-
-    def _on_raised(self, error: BaseException) -> None:
-        self.note_failure(error, fatal=False)
-
-    def _on_exit_began(self, _: None) -> None:
-        self._peak.exit_began()
-
-    def _on_peak_reset(self, _: None) -> None:
+    def _on_peak_reset(self) -> None:
         self._peak.read_gpus(before_a_reset=True)
 
-    def _on_history_began(self, _: None) -> None:
-        self._peak.give_up_history()
-
-    def _on_profiler_began(self, _: None) -> None:
+    def _on_profiler_began(self) -> None:
         """One with stacks would record every call of ours, which takes gigabytes."""
         if not self._is_aside:
             self._leaks.stop_search()
@@ -248,7 +230,7 @@ class Watcher:
             self._tracer.stop()
             self._set_aside(True)
 
-    def _on_profiler_ended(self, _: None) -> None:
+    def _on_profiler_ended(self) -> None:
         if self._is_aside:
             self._set_aside(False)
 
@@ -256,11 +238,11 @@ class Watcher:
         self._is_aside, main = aside, self._clock.main
         self._send("profiler", running=aside, steps={main.kind: main.steps} if main else {})
 
-    def _only_count(self, kind: str, subject: Any) -> Loop | None:
+    def _only_count(self, kind: str, subjects: tuple[Any, ...]) -> Loop | None:
         if kind not in ("marked", "optimizer", "batch", "call", "backward") or self._clock.is_lesser(kind):
             return None
         if kind == "optimizer":
-            return self._count(kind, id(subject))
+            return self._count(kind, id(subjects[0]))
         return self._count(kind, call_site() if kind in ("call", "backward") else None)
 
     def _measure(self, item: Any) -> Batch:

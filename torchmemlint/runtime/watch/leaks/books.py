@@ -79,20 +79,18 @@ def in_copied_pages(a: Balance, b: Balance) -> float:
     return _beyond(read.private - max(read.resident, 0), margin)
 
 
-def marks(balances: Sequence[Balance], parts: int, start: float = _WARM_UP) -> list[Balance]:
+def marks(balances: Sequence[Balance], parts: int) -> list[Balance]:
     """The censuses that divide the steps after warm-up into so many parts."""
-    first = sum(balance.step <= balances[-1].step * start for balance in balances) - 1
+    first = sum(balance.step <= balances[-1].step * _WARM_UP for balance in balances) - 1
     late = balances[max(min(first, len(balances) - parts - 1), 0) :]
     return [late[(len(late) - 1) * part // parts] for part in range(parts + 1)]
 
 
-def steady(
-    balances: Sequence[Balance], gain: Gain, least: float, parts: int, start: float = _WARM_UP
-) -> Steady | None:
+def steady(balances: Sequence[Balance], gain: Gain, least: float, parts: int) -> Steady | None:
     """If it rose at a like pace in each part, and by `least` bytes a step."""
     if len(balances) <= parts:
         return None
-    ends = marks(balances, parts, start)
+    ends = marks(balances, parts)
     total = gain(ends[0], ends[-1])
     rate = total / (ends[-1].step - ends[0].step)
     rates = [gain(a, b) / (b.step - a.step) for a, b in pairwise(ends)]

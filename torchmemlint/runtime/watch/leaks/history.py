@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from ...census.frames import Place, Position
 from ...census.holder import Holder
 from ...census.sizes import GARBAGE, OUTSIDE, Path, Size
 from . import books
-from .series import Balance, Pace, Reading
+from .series import Balance, Facts, Reading
 
 # Beyond so many censuses, older ones are dropped, but none of the newest.
 _MOST_CENSUSES, _NEWEST = 48, 8
@@ -19,32 +18,22 @@ _MOST_TRACKS = 1500
 # A holder that gains less between two censuses is not followed for that: it is one small object.
 _LEAST_GAIN = 64
 _NOTHING = Reading(Size())
-_numbers = itertools.count()
 
 
 @dataclass(eq=False)
-class Track:
+class Track(Facts):
     path: Path
-    classes: tuple[tuple[str, ...], ...]
     readings: dict[int, Reading]
-    number: int = field(default_factory=lambda: next(_numbers))
     # Whether it has ever risen enough for the parent to hear of it.
     has_climbed: bool = False
     chain: bool = False
-    device: str | None = None
     # The number of its newest graph node.
     serial: int | None = None
     witnesses: tuple[weakref.ref[object], ...] = ()
     shares_with: Path | None = None
-    lists_instances: bool = False
-    # Whether it has a limit, and each member keeps the one before. If so, where the newest was made.
-    is_linked: bool = False
+    # Where the newest member was made, if it `is_linked`.
     linked_at: Place | None = None
-    pace: Pace = field(default_factory=Pace)
-    used_at: int | None = None
     searches: int = 0
-    consumer: str | None = None
-    held_by: str | None = None
     kept_at: Counter[Place] = field(default_factory=Counter)
     # Roughly, the most bytes that a line was seen to add.
     heaviest: int = 0
@@ -58,8 +47,6 @@ class Track:
     made_at: Counter[tuple[Place, bool]] = field(default_factory=Counter)
     # Garbage that would still be there if a census had not set off the collector.
     swept: Size | None = None
-    # Whether the collector, at the program's own pace, has freed all of it that was young.
-    is_partly_collected: bool = False
 
     @property
     def is_stray(self) -> bool:
@@ -125,7 +112,9 @@ class History:
         if earlier is None or reading.size.total <= earlier.size.total + _LEAST_GAIN:
             return None
         classes = tuple(outer.types for outer in holder.lineage())
-        track = self.tracks[holder.path] = Track(holder.path, classes, {self.balances[-1].step: earlier})
+        track = self.tracks[holder.path] = Track(
+            holder.path, {self.balances[-1].step: earlier}, classes=classes
+        )
         return track
 
     def may_have_old_garbage(self) -> bool:

@@ -57,7 +57,7 @@ class TracedOrigins:
     def freeze(self, items: list[Any]) -> None:
         """Looks these objects up and stops tracing allocations, which would slow a census tenfold."""
         for item in items if self.is_slow else ():
-            if place := _position_of(item).users:
+            if place := made_at(item).users:
                 self._frozen[id(item)] = place
         self.close()
 
@@ -68,11 +68,7 @@ class TracedOrigins:
         for age in range(len(gc.get_count())):
             new += [item for item in gc.get_objects(age) if type(item) is kind][::-1]
         closing = (link for instance in new[:_MOST_INSTANCES] for link in _last_links(_way_back(instance)))
-        return list(dict.fromkeys(filter(any, map(_position_of, closing))))
-
-    def of_a_link(self, item: object) -> Place | None:
-        """To be asked before `freeze`."""
-        return _position_of(item).users
+        return list(dict.fromkeys(filter(any, map(made_at, closing))))
 
     def of_object(self, item: object) -> Place | None:
         return self._frozen.get(id(item))
@@ -91,7 +87,8 @@ class TracedOrigins:
         return self.marks.pack_hooks.at(serial(node))
 
 
-def _position_of(item: object) -> Position:
+def made_at(item: object) -> Position:
+    """Only while allocations are traced."""
     library = None
     for file, line in _stack_that_made(item):
         if is_users(file) and file != "<string>":

@@ -11,13 +11,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from ...census.census import Census, Earlier, undisturbed
-from ...census.graphs import nodes_behind, serial
+from ...census.graphs import nodes_behind, roots_of, serial
 from ...census.references import Layouts
-from ...census.sizes import GARBAGE, OUTSIDE, Path, Size
-from ...census.storages import graph_of, unobserved
+from ...census.sizes import GARBAGE, OUTSIDE, Path
+from ...census.storages import unobserved
 from ...census.strays import Survivors
 from ...census.survey import survey
 from ..clock import Loop
@@ -237,10 +235,7 @@ class Recording:
             for path, track in self.history.tracks.items():
                 if path[: len(fed)] == fed:
                     track.consumer = "model"
-        sizes: list[tuple[Path, float]] = [
-            (holder.path, Size(*holder.whole).total) for holder in census.holders if len(holder.path) == 2
-        ]
-        self.largest = sorted(sizes, key=lambda entry: -entry[1])[:_MOST_LARGEST]
+        self.largest = census.largest("total", _MOST_LARGEST)
         self._peak.census_taken(census)
 
     def _attribute(self) -> None:
@@ -329,8 +324,7 @@ class Recording:
             return False
         self._graph_walks += 1
         with self._budget, unobserved():
-            roots = (graph_of(it) if isinstance(it, torch.Tensor) else it.node for it in outputs)
-            visited = set(map(serial, nodes_behind(roots)))
+            visited = set(map(serial, nodes_behind(roots_of(outputs))))
         used = [track for track in tracks if track.serial in visited]
         for track in used:
             track.used_at = self.loop.steps

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields
 
 from ...census.frames import Place, is_users_module
 from ...census.literals import Source
 from ...census.sizes import UNNAMED, Path, written
 from .attribution import Growing
 from .history import Track
-from .series import Point, Series
+from .series import Facts, Point, Series
 
 # A second line is named if it adds this share of what the first does.
 _ALSO = 0.1
@@ -26,22 +26,15 @@ def series_of(own: Growing, source: Source, device_name: Callable[[str], str]) -
     # A helper may add to a total, and leave it to its caller to store that.
     if track.extended_at and track.extended_at not in places:
         places.append(track.extended_at)
+    facts = {it.name: getattr(track, it.name) for it in fields(Facts)}
+    facts["device"] = track.device and device_name(track.device)
     return Series(
-        path=path,
-        points=_capped(own.points, track.cap) if track.cap else own.points,
-        number=track.number,
-        classes=track.classes,
+        path,
+        _capped(own.points, track.cap) if track.cap else own.points,
+        **facts,
         owner=_owner(track, path, source),
-        device=track.device and device_name(track.device),
-        pace=replace(track.pace),
         shares_with=own.shares_with.number if own.shares_with else None,
-        used_at=track.used_at,
-        lists_instances=track.lists_instances,
-        is_linked=track.is_linked,
-        is_partly_collected=track.is_partly_collected,
         is_traced=bool(track.searches),
-        consumer=track.consumer,
-        held_by=track.held_by,
         kept_at=places,
         kept_in_library=next((place for place, _ in track.kept_in_library.most_common(1)), None),
         made_at=_made_at(own, places),
@@ -50,7 +43,7 @@ def series_of(own: Growing, source: Source, device_name: Callable[[str], str]) -
 
 def slow_series_of(track: Track, source: Source) -> Series:
     path = source.shown(track.path, {name for names in track.classes for name in names})
-    return Series(path, list(track.readings.items()), track.number, track.classes)
+    return Series(path, list(track.readings.items()), number=track.number, classes=track.classes)
 
 
 def _capped(points: list[Point], cap: int) -> list[Point]:

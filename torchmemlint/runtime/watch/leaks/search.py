@@ -14,7 +14,7 @@ from ..peak.tracker import PeakTracker
 from ..tracing import Tracer, next_node_number
 from .attribution import Growing
 from .lines import KeepingLines
-from .origins import TracedOrigins
+from .origins import TracedOrigins, made_at
 from .probe import Probe, below, newest_members
 
 # It begins in the middle of a step, so it takes two to see a whole one.
@@ -111,7 +111,7 @@ class Search:
                     own.track.note_kept(position)
                 found = probe.objects(layouts)
                 for link in newest_members(probe.bounded(layouts), layouts) if own.track.is_linked else ():
-                    own.track.linked_at = self.origins.of_a_link(link)
+                    own.track.linked_at = made_at(link).users
                 gained += below(
                     newest_members(found, layouts, _STEPS + 1) if probe.by_length else found, layouts
                 )

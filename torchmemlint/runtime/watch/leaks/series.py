@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ...census.frames import Place
 from ...census.sizes import Path, Size
-
-# A file and a line.
-Place = tuple[str, int]
 
 # oneDNN keeps a kernel for each shape that it meets, up to this many.
 CACHED_KERNELS = 1024
@@ -90,34 +89,41 @@ class Pace:
     releases: list[Release] = field(default_factory=list)
 
 
-@dataclass
-class Series:
-    """A holder that has grown, without what the holders below it have."""
+@dataclass(eq=False, kw_only=True)
+class Facts:
+    """What is known of a holder beside its sizes."""
 
-    path: Path
-    points: list[Point]
-    number: int = 0
+    number: int = field(default_factory=itertools.count().__next__)
     # The classes of the objects along the path, each with its bases.
     classes: tuple[tuple[str, ...], ...] = ()
-    # The path from the nearest instance of a class of the user's.
-    owner: str | None = None
     device: str | None = None
     pace: Pace = field(default_factory=Pace)
-    # The number of the series whose very objects it gains.
-    shares_with: int | None = None
     # The first step in which a later backward pass went through its graphs.
     used_at: int | None = None
     # Whether it is a class's list of its own instances.
     lists_instances: bool = False
     # Whether it has a limit that frees nothing, since each member keeps the one before.
     is_linked: bool = False
-    # Whether it is garbage of which the collector has freed some.
+    # Whether it is garbage of which the collector, at the program's own pace, has freed all that was young.
     is_partly_collected: bool = False
-    # Whether its lines have been traced, and "model" or "program" if that computes with all of it.
-    is_traced: bool = False
+    # "model" or "program", if that computes with all of it.
     consumer: str | None = None
     # What of autograd's holds it: "node hook" or "saved-tensor hook".
     held_by: str | None = None
+
+
+@dataclass
+class Series(Facts):
+    """A holder that has grown, without what the holders below it have."""
+
+    path: Path
+    points: list[Point]
+    # The path from the nearest instance of a class of the user's.
+    owner: str | None = None
+    # The number of the series whose very objects it gains.
+    shares_with: int | None = None
+    # Whether its lines have been traced.
+    is_traced: bool = False
     kept_at: list[Place] = field(default_factory=list)
     kept_in_library: Place | None = None
     made_at: Place | None = None

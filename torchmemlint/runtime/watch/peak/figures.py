@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch
 
 from ...census.census import Census, undisturbed
 from ...census.literals import Source
+from ...census.sizes import PARTS
 from ...usage import gpu_usage
-from .counted import counted
 from .ledger import Ledger
 from .records import record
+
+_MOST_HOLDERS, _LEAST_SHARE = 8, 0.01
 
 
 class Figures:
@@ -29,10 +32,10 @@ class Figures:
         self._high_water: dict[tuple[str, str], tuple[int, int]] = {}
 
     def count(self, census: Census, phase: str, step: int) -> None:
-        self._source.read()
-        for device, found in counted(census, self._source).items():
-            if found["bytes"] > self._counted.get((device, phase), {"bytes": 0})["bytes"]:
-                self._counted[device, phase] = {**found, "step": step}
+        for found in self._by_device(census, phase):
+            key = found["device"], phase
+            if found["bytes"] > self._counted.get(key, {"bytes": 0})["bytes"]:
+                self._counted[key] = {**found, "step": step}
 
     def read_gpus(self, phase: str, step: int, before_a_reset: bool) -> int:
         """The highest mark that is new, or 0."""
@@ -58,16 +61,27 @@ class Figures:
         ]
         return {
             "recorded": recorded,
-            "counted": [self._labelled(it, *key) for key, it in self._counted.items()],
+            "counted": list(self._counted.values()),
             "high_water": [(name(device), phase, *it) for (device, phase), it in self._high_water.items()],
             "inexact": sorted(self.inexact),
         }
 
     def at_failure(self, frames: list[FrameType], phase: str) -> list[dict[str, Any]]:
         with undisturbed():
-            self._source.read()
-            found = counted(Census(failed=frames), self._source)
-        return [self._labelled(it, device, phase) for device, it in found.items()]
+            return list(self._by_device(Census(failed=frames), phase))
 
-    def _labelled(self, found: dict[str, Any], device: str, phase: str) -> dict[str, Any]:
-        return {**found, "device": self._device_name(device), "phase": phase}
+    def _by_device(self, census: Census, phase: str) -> Iterator[dict[str, Any]]:
+        """What a census alone says: a lower bound, for moments whose allocations are not heard."""
+        self._source.read()
+        devices: dict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(PARTS, 0))
+        for block in census.tensors.blocks.values():
+            devices[str(block.storage.device)][block.role] += round(block.size)
+        for device, parts in devices.items():
+            total, name = sum(parts.values()), self._device_name(device)
+            largest = census.largest("host" if device == "cpu" else "device", _MOST_HOLDERS)
+            held = [
+                {"path": self._source.shown(path), "bytes": size}
+                for path, size in largest
+                if size > total * _LEAST_SHARE
+            ]
+            yield {"device": name, "phase": phase, "bytes": total, "parts": parts, "held": held}

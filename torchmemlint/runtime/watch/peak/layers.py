@@ -52,8 +52,9 @@ class Layers:
             self._numbers[id(member), id(type(member))] = len(self.rows)
             is_self = parent is None and name == ""
             # Only loading leaves this behind, whereas `name_or_path` comes with a configuration too.
-            is_pretrained = "_weight_conversions" in self.attributes(member)
-            uses_cache = self.attributes(self.attributes(member).get("config")).get("use_cache") is True
+            attributes = self.layouts.dict_of(member)
+            is_pretrained = "_weight_conversions" in attributes
+            uses_cache = self.layouts.dict_of(attributes.get("config")).get("use_cache") is True
             bases = self.bases(member)
             facts = names[0] not in bases, is_self, is_pretrained, uses_cache
             self.rows.append(Layer(*place, own, bases, *facts))
@@ -62,10 +63,6 @@ class Layers:
     def bases(self, item: Any) -> tuple[str, ...]:
         names = self.layouts.of(item).names
         return tuple(name for name in names if not is_users_module(name.rpartition(".")[0]))
-
-    def attributes(self, item: Any) -> dict[str, Any]:
-        read = self.layouts.of(item).instance_dict
-        return read(item) if read else {}
 
     def members(self, model: Any) -> Iterator[_Member]:
         """Parents come first, and a shared module only once."""
@@ -77,19 +74,19 @@ class Layers:
             if id(module) not in seen and issubclass(type(module), torch.nn.Module):
                 seen.add(id(module))
                 yield member
-                children: Any = self.attributes(module).get("_modules")
+                children: Any = self.layouts.dict_of(module).get("_modules")
                 named = list(dict.items(children)) if issubclass(type(children), dict) else []
                 pending += [(child, module, _label(module, name)) for name, child in reversed(named)]
 
     def tensors(self, module: Any, group: str) -> list[Any]:
         """`group` is "_parameters" or "_buffers"."""
-        found: Any = self.attributes(module).get(group)
+        found: Any = self.layouts.dict_of(module).get(group)
         values = dict.values(found) if issubclass(type(found), dict) else ()
         return [value for value in values if issubclass(type(value), torch.Tensor)]
 
     def mode(self, module: Any, layer: int) -> tuple[bool, bool]:
         """Whether it is training, and whether it is a batch norm that goes by the batch's own statistics."""
-        attributes = self.attributes(module)
+        attributes = self.layouts.dict_of(module)
         is_training = attributes.get("training") is True
         if _BATCH_NORM not in self.rows[layer].bases:
             return is_training, False

@@ -13,8 +13,7 @@ from itertools import repeat
 from typing import Any
 
 from ...census.census import Census, undisturbed
-from ...census.storages import address_of, rounded_for_cuda, size_of
-from ...census.tensors import Block as Found
+from ...census.storages import address_of, rounded_for_cuda
 from ..counters import Budget
 from .ledger import Address, Block, Ledger, Note
 from .sources import Allocation, Gap, GpuHistory, HostProfiler, Source, may_use_a_gpu, uses_a_gpu
@@ -135,7 +134,8 @@ class Recorder:
                     block.role = "other"
             # What is only borrowed, as from NumPy or a file, is not the allocator's.
             elif self.hears(address[0]) and (found.storage.resizable() or found.role == "parameters"):
-                block = enter(ledger, found)
+                block = Block(round(found.size), now, _LASTING.get(found.role, found.role))
+                ledger.accounts[address[0]].add(address[1], block)
                 block.reference = weakref.ref(found.storage, self._on_release(address, block))
                 unheard += block.size
         self._last_census = now
@@ -166,14 +166,3 @@ class Recorder:
         """All of it runs in C. Python would swallow what a signal's handler raised in a callback."""
         notes = zip(iter(time.time_ns, None), repeat(Ledger.released), repeat((address, block)))
         return partial(next, map(self._notes.append, notes))
-
-
-def enter(ledger: Ledger, found: Found) -> Block:
-    """Of a block that a census has found. A sample from a long container stands for several."""
-    device, address = address_of(found.storage)
-    block = Block(
-        round(size_of(found.storage) * found.weight), ledger.time, _LASTING.get(found.role, found.role)
-    )
-    ledger.accounts[device].remove(address, ledger.time)
-    ledger.accounts[device].add(address, block)
-    return block

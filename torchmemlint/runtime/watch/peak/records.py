@@ -9,14 +9,8 @@ from typing import Any
 from ...census.frames import Place
 from ...census.sizes import PARTS, Path
 from .ledger import GRAIN, Account, Block, HighWaterMark, Ledger, Name
+from .timeline import part_of
 
-# The part of a block that has not outlived the stage that made it.
-_PART_BY_STAGE = {
-    "forward": "activations",
-    "backward": "activations",
-    "optimizer": "other",
-    "between": "other",
-}
 _MOST_LINES = 8
 # A variable is worth a remedy from either of these pairs of a share of the peak and bytes.
 _WORTH = ((0.05, 256_000), (0.01, 10_000_000))
@@ -32,14 +26,14 @@ def record(
     parts: Counter[str] = Counter(dict.fromkeys(PARTS, 0))
     lines: dict[Place, Counter[str]] = defaultdict(Counter)
     for block in alive:
-        parts[_part(block)] += block.size
+        parts[part_of(block.role)] += block.size
         if block.place:
-            lines[block.place][_part(block)] += block.size
+            lines[block.place][part_of(block.role)] += block.size
     top = sorted(lines.items(), key=lambda line: -line[1].total())[:_MOST_LINES]
     names: dict[Block, Name] = {}
     for variable in reversed(list(mark.names.values())):
         names.update(variable)
-    held = [block for block in alive if block in names and _part(block) in ("activations", "other")]
+    held = [block for block in alive if block in names and part_of(block.role) in ("activations", "other")]
     unread = (block for block in held if block.read < mark.time and (is_settled or block.died <= ledger.time))
     # If a graph had saved it, a later backward pass would have read it.
     dead = [block for block in unread if block.in_graph <= ledger.last_backward]
@@ -55,10 +49,6 @@ def record(
         "fronts": [_pareto(front) for front in mark.best_fronts()],
         "graph_bytes": sum(block.size for block in alive if block.in_graph and block.role == "forward"),
     }
-
-
-def _part(block: Block) -> str:
-    return "optimizer" if block.role == "state" else _PART_BY_STAGE.get(block.role, block.role)
 
 
 def _by_variable(

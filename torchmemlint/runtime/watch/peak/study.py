@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from ...census.frames import Place, is_installed, place_of, runs_users_code, stack, users_place, users_stack
-from ...census.graphs import is_leaf, serial
+from ...census.graphs import is_leaf, roots_of, serial
 from ...census.literals import Source
 from ...census.references import tensor_field
 from ...census.storages import address_of, bytes_in_view, graph_of, storages_of
@@ -124,8 +124,8 @@ class Study(Listener):
 
     def stage_began(self, name: str, phase: str, outputs: Iterable[Any] = ()) -> None:
         """`outputs` are those that a backward pass starts from."""
-        roots = [graph_of(it) if isinstance(it, torch.Tensor) else it.node for it in outputs]
-        numbers = tuple(self._number(node) for node in roots if node is not None)
+        roots = roots_of(outputs)
+        numbers = tuple(map(self._number, roots))
         self._walk(roots)
         if name == "optimizer":
             self._steps_by_itself |= not _is_inside_accelerate()
@@ -152,7 +152,7 @@ class Study(Listener):
             Call(layer, outer, now, 0, first, first, at, batch_size, *origin, follows_training, *mode)
         )
         self._listen_for_attention()
-        if self._layers.attributes(module).get("batch_first") is False:
+        if self._layers.layouts.dict_of(module).get("batch_first") is False:
             self._see_time_first(next(tensors_of(arguments), None))
 
     def _origin(self) -> tuple[tuple[int | None, ...], str | None]:
@@ -193,7 +193,7 @@ class Study(Listener):
             self._see_gradients_of(reference())
 
     def see_optimizer(self, optimizer: Any) -> None:
-        attributes = self._layers.attributes(optimizer)
+        attributes = self._layers.layouts.dict_of(optimizer)
         state: Any = attributes.get("state")
         groups = attributes.get("param_groups")
         if not issubclass(type(state), dict) or type(groups) is not list or not groups:
@@ -221,7 +221,7 @@ class Study(Listener):
         for member, *_ in self._layers.members(model):
             for weight in self._layers.tensors(member, "_parameters"):
                 if tensor_field(weight, "is_leaf"):
-                    self._see_with(weight, tensors_of(tensor_field(weight, "grad")), "gradient")
+                    self._see_with(weight, tensors_of(tensor_field(weight, "grad")), "gradients")
 
     def _see_with(self, weight: Any, tensors: Iterable[Any], relation: str) -> None:
         for storage in storages_of(weight)[:1]:

@@ -7,10 +7,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ...census.sizes import PARTS
+
 # How a block's size depends on the batch. A doubtful one may be a weight's copy or a sample's.
 FIXED, SCALES, DOUBTFUL = range(3)
 # Torch's own functions, by whatever name or module the program comes to them.
 SOFTMAXES, ATTENTION = ("softmax", "_softmax", "special_softmax"), "scaled_dot_product_attention"
+# A block's role is one of these, "other", or the stage that made it.
+LASTING = ("parameters", "gradients", "state")
+_PARTS = {"state": "optimizer", "optimizer": "other", "forward": "activations", "backward": "activations"}
+
+
+def part_of(role: str) -> str:
+    return _PARTS.get(role, role if role in PARTS else "other")
 
 
 class Layer(NamedTuple):
@@ -88,7 +97,7 @@ class Sighting(NamedTuple):
     time: int
     address: int
     # "input" or "output" of a call; "saved" or "used" (as a weight) by a node; "weight" of a layer; or the
-    # "gradient" or "state" of the weight at another address.
+    # "gradients" or "state" of the weight at another address.
     relation: str
     # That call, node, layer or address.
     subject: int

@@ -16,9 +16,9 @@ import torch
 
 from ...census.census import Census, undisturbed
 from ...census.frames import Place
-from ...census.graphs import nodes_behind, saved_by, saved_in
+from ...census.graphs import nodes_behind, roots_of, saved_by, saved_in
 from ...census.literals import Source
-from ...census.storages import address_of, graph_of, storages_of, unobserved
+from ...census.storages import address_of, storages_of, unobserved
 from ..counters import Budget
 from ..options import Options
 from ..tracing import Tracer, next_node_number
@@ -173,10 +173,13 @@ class PeakTracker:
         self._batch_size = self._given_batch_size or first.size
         self._follows_training = bool(batch.size) and batch.size == self._trained_rows
         if self.recorder.source:
-            self.studies.tell(Study.stage_began, "forward", phase)
             self._note(Ledger.batch_came, batch.addresses)
-            self._note(Ledger.stage_began, "forward", self.step, place)
+            self._begin_stage("forward", phase, place)
             self._first_node = next_node_number()
+
+    def _begin_stage(self, stage: str, phase: str, place: Place | None, outputs: Any = ()) -> None:
+        self.studies.tell(Study.stage_began, stage, phase, outputs)
+        self._note(Ledger.stage_began, stage, self.step, place)
 
     def layer_began(self, module: Any, arguments: Any) -> None:
         self.studies.tell(Study.call_began, module, arguments, self._batch_size, self._follows_training)
@@ -199,8 +202,7 @@ class PeakTracker:
         self._has_backward, self._trained_rows = True, self._loaded_rows
         self._enter("training", False, self._loaded.size if self._loaded else None)
         if self.recorder.source:
-            self.studies.tell(Study.stage_began, "backward", self.phase, outputs)
-            self._note(Ledger.stage_began, "backward", self.step, place)
+            self._begin_stage("backward", self.phase, place, outputs)
         if self._window and not self.recorder.can_drain():
             self._reconcile()
         if self._variables and not self._variables.is_exhausted:
@@ -210,7 +212,7 @@ class PeakTracker:
 
     def _note_saved(self, outputs: Any) -> None:
         with undisturbed():
-            nodes = nodes_behind(graph_of(it) if isinstance(it, torch.Tensor) else it.node for it in outputs)
+            nodes = nodes_behind(roots_of(outputs))
             saved = [address_of(it) for tensor in saved_by(nodes) for it in storages_of(tensor)]
             is_shown = all(tensor is not None for node in nodes for _, tensor in saved_in(node))
         self._note(Ledger.reading_began, _BACKWARD, saved, None)
@@ -221,11 +223,7 @@ class PeakTracker:
         self._note(Ledger.reading_ended, _BACKWARD, False)
         self._note(Ledger.stage_left, "gradients")
         # Lightning and L-BFGS run the whole step inside the optimizer's.
-        stage = "optimizer" if self._in_optimizer else "between"
-        self._note(
-            Ledger.stage_began, stage, self.step, self._optimizer_place if self._in_optimizer else None
-        )
-        self.studies.tell(Study.stage_began, stage, self.phase)
+        self._begin_stage("optimizer" if self._in_optimizer else "between", self.phase, self._optimizer_place)
         self.studies.tell(Study.see_gradients)
         self.studies.note_boundary()
         self.recorder.undecided_since = time.time_ns()
@@ -237,11 +235,10 @@ class PeakTracker:
             if self.recorder.source is None:
                 self._open_window(self.phase)
             self._study()
-        self.studies.tell(Study.stage_began, "optimizer", "training")
-        self._note(Ledger.stage_began, "optimizer", self.step, place)
+        self._begin_stage("optimizer", "training", place)
 
     def optimizer_ended(self, optimizer: Any) -> None:
-        self._in_optimizer = False
+        self._in_optimizer, self._optimizer_place = False, None
         if self.recorder.source:
             self.studies.tell(Study.stage_began, "between", "training")
             self.studies.tell(Study.see_optimizer, optimizer)

@@ -83,8 +83,7 @@ class Variables(Listener):
     def _attribute(self, item: Any, names: list[str]) -> Any:
         """As far as it can be followed without running code."""
         for name in names:
-            layout = self.layouts.of(item)
-            own = layout.instance_dict(item) if layout.instance_dict else None
+            own = self.layouts.dict_of(item)
             if type(own) is not dict or name not in own:
                 break
             item = own[name]
