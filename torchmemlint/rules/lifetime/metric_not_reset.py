@@ -139,14 +139,17 @@ class MetricNotReset(Rule):
         """However the metric got here, the run shows an epoch's `compute()` and nothing that resets it."""
         flow, loops = self.flow, [each for each in update.site.loops() if each.over is not Over.CALLS]
         has_passes = any(flow.steps.kind(each) >= Step.BATCHES for each in loops[:-1])
-        if not has_passes or any("reset" in each.scope.module.called for each in flow.trace.frames):
+        if not has_passes:
             return
-        given_away = (each.value for each in during(flow.reach.escapes, loops[-1]))
-        lost = {building for each in given_away for building in _buildings(flow, each)}
-        read = (each.receiver for each in during(flow.trace.named(".compute"), loops[-1]) if each.receiver)
-        computed = {building for each in read for building in _buildings(flow, each)}
+        epoch = loops[-1]
+        computed = (each.receiver for each in during(flow.trace.named(".compute"), epoch) if each.receiver)
+        read = {building for each in computed for building in _buildings(flow, each)}
+        may_be_reset = _within_reach(
+            *(each.receiver for each in during(flow.trace.named(".reset"), epoch) if each.receiver),
+            *(each.value for each in during(flow.reach.escapes, epoch)),
+        )
         for building in _buildings(flow, metric):
-            if building in computed - lost and not _is_copied_in(loops[-1], metric):
+            if building in read and building.result not in may_be_reset and not _is_copied_in(epoch, metric):
                 self._report_metric(
                     node, receiver(node), building.site, _stores_inputs(building)
                 ).step = loops[0].node
@@ -216,22 +219,32 @@ def _is_a_step_of_each_epoch(loop: Loop) -> bool:
     return loop.hook is not None and getattr(loop.node, "name", "") in lightning.EACH_EPOCH
 
 
+def _sources(value: Value) -> Iterable[Value]:
+    """What it is picked, copied or collected from."""
+    if isinstance(value, Result):
+        is_built_on = value.call.method == "clone" or isinstance(value.call.callee, External)
+        return value.parents if is_built_on else ()
+    return value.members() if isinstance(value, Container) else value.parents
+
+
 def _forms(metric: Value) -> list[Value]:
-    """It, and what it is picked, copied or collected from."""
-
-    def before(value: Value) -> Iterable[Value]:
-        if isinstance(value, Result):
-            is_built_on = value.call.method == "clone" or isinstance(value.call.callee, External)
-            return value.parents if is_built_on else ()
-        return value.members() if isinstance(value, Container) else value.parents
-
-    return list(reachable([metric], before))
+    return list(reachable([metric], _sources))
 
 
 def _buildings(flow: Flow, metric: Value) -> list[Operation]:
     names = [each for each in flow.trace.operations if each.startswith("torchmetrics.")]
     forms = _forms(metric) if names else []
     return [each for each in flow.trace.named(*names) if each.result in forms]
+
+
+def _within_reach(*values: Value) -> set[Value]:
+    """Their forms, and what those hold: `getattr(self, name)` may be any metric of `self`."""
+
+    def around(value: Value) -> Iterable[Value]:
+        held = (each.value for each in value.all_cells() if each.value) if value.is_object else ()
+        return (*_sources(value), *held)
+
+    return set(reachable(values, around))
 
 
 def _is_copied_in(loop: Loop, metric: Value) -> bool:
