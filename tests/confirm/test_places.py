@@ -80,5 +80,5 @@ def test_with_the_move_hoisted_no_other_call_is_timed_for_it():
     old = Places("for x in xs:\n    y = model(table.cuda())\n")
     new = Places("table = table.cuda()\nfor x in xs:\n    y = model(table)\n")
     site = old.site_of(0, "a.py", "duration", Span(2, 15, 2, 27), None, None)
-    assert ".begin() or table.cuda()" in ast.unparse(instrument(copy.deepcopy(old.tree), [site]))
-    assert ".begin()" not in ast.unparse(instrument(new.tree, [new.moved(site, old)]))
+    assert ".begin() or table.cuda()" in ast.unparse(instrument(copy.deepcopy(old.tree), "a.py", [site]))
+    assert ".begin()" not in ast.unparse(instrument(new.tree, "a.py", [new.moved(site, old)]))

@@ -7,12 +7,12 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from confirm.harness import ENVIRONMENT, confirm, is_gone, wait_until, write
+from confirm.harness import ENVIRONMENT, at, confirm, is_gone, wait_until, write
 
 ENDLESS = """
     import atexit, signal
     import torch
-    from steps import evaluate, score, warmed, keep
+    from steps import evaluate, score, warmed, keep, settled
 
     def save(*_):
         open("checkpoint", "w").write("overwritten")
@@ -35,6 +35,7 @@ ENDLESS = """
             late += loss if step > 100 else 0
             later += warmed(loss)
             keep(0.0)
+            calm = settled(loss, step)
             print("step", step)
         evaluate(model, [])
         keep(loss)
@@ -58,6 +59,9 @@ STEPS = """
 
     def keep(value, values=[]):
         values.append(value)
+
+    def settled(value, step):
+        return value.detach() if step > 3 else None
 """
 
 
@@ -66,17 +70,8 @@ def endless(tmp_path_factory):
     folder = tmp_path_factory.mktemp("endless")
     write(folder, {"train.py": ENDLESS, "steps.py": STEPS, "checkpoint": "precious"})
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
-    lines = (
-        "--at",
-        "steps.py:5",
-        "--at",
-        "steps.py:10",
-        "--at",
-        "train.py:23",
-        "--at",
-        "train.py:24",
-        "--at",
-        "steps.py:16",
+    lines = at(
+        [("steps.py", 5), ("steps.py", 10), ("steps.py", 16), *(("train.py", it) for it in (23, 24, 26))]
     )
     outcome = confirm(
         folder, "train.py", *lines, "--keep-writes", "--steps", 30, "--run", sys.executable, "train.py"
@@ -110,9 +105,14 @@ def test_a_line_is_not_refuted_during_its_warm_up(endless, line, cause):
     assert (result["verdict"], cause in result["reason"]) == ("inconclusive", True)
 
 
+def test_a_line_is_refuted_once_its_warm_up_in_another_file_is_over(endless):
+    result = endless.outcome.result("train.py", 26, code=None)
+    assert result["verdict"] == "none", result["reason"]
+
+
 def test_a_line_is_not_refuted_before_each_of_its_callers_has_run(endless):
     result = endless.outcome.result("steps.py", 16, code=None)
-    assert (result["verdict"], "the call at train.py:28" in result["reason"]) == ("inconclusive", True)
+    assert (result["verdict"], "the call at train.py:29" in result["reason"]) == ("inconclusive", True)
 
 
 def test_a_line_that_never_ran_is_inconclusive(endless):

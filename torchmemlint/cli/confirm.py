@@ -15,6 +15,7 @@ from torchmemlint.engine.linter import Linter
 from torchmemlint.engine.results import FileError
 from torchmemlint.engine.run import Run
 from torchmemlint.findings import SourceError
+from torchmemlint.measure.confirm.neighbours import Neighbours
 from torchmemlint.measure.confirm.options import Options
 from torchmemlint.measure.confirm.programs import confirm_program
 from torchmemlint.measure.confirm.results import Confirmation
@@ -85,6 +86,7 @@ def _targets(arguments: argparse.Namespace) -> tuple[list[Target], list[FileErro
     }
     overrides["suspects"] = arguments.suspects
     linter = Linter(SettingsFinder(overrides, arguments.config, arguments.isolated))
+    neighbours = Neighbours(linter.files)
     targets: list[Target] = []
     errors: list[FileError] = []
     hidden = 0
@@ -99,14 +101,12 @@ def _targets(arguments: argparse.Namespace) -> tuple[list[Target], list[FileErro
         report, hidden = outcome.report, outcome.accepted
         errors += report.errors
         for finding in report.findings:
-            path = os.path.abspath(finding.path)
-            limit = linter.finder.for_file(path).max_layer_bytes
-            targets.append(finding_target(len(targets), finding, linter.files.document(path), limit))
+            limit = linter.finder.for_file(os.path.abspath(finding.path)).max_layer_bytes
+            targets.append(finding_target(len(targets), finding, neighbours, limit))
     for path, cell, line, code in dict.fromkeys(arguments.at):
         try:
-            document = linter.files.document(os.path.abspath(path))
             findings = linter.analyse(os.path.abspath(path), noqa=False).findings
-            targets.append(line_target(len(targets), path, cell, line, code, document, findings))
+            targets.append(line_target(len(targets), path, cell, line, code, neighbours, findings))
         except SourceError as error:
             errors.append(FileError(relative_path(os.path.abspath(path)), error.message, line, cell=cell))
     return targets, errors, hidden

@@ -1,6 +1,7 @@
 """Finds the conditions that may change what a statement is given, later in a run: a warm-up's end, say.
 
-Values are followed by name, through one file or several. Where that is unclear, a condition counts.
+Values are followed back by name, and where that is unclear a condition counts. The analysis of `check` is
+not asked: it follows only what it is sure of, and what it misses would be refuted.
 """
 
 from __future__ import annotations
@@ -8,14 +9,15 @@ from __future__ import annotations
 import ast
 import builtins
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
-from itertools import islice
 from typing import Any
 
-from torchmemlint.measure.confirm.holders import holders_of
-from torchmemlint.runtime.confirm.instrument import FUNCTIONS, LOOPS, extent
-from torchmemlint.runtime.confirm.plan import Condition
+from torchmemlint.project.modules import Module
+from torchmemlint.project.trees import parents_in
+from torchmemlint.runtime.confirm.plan import PROBED, Condition, ConditionKind
+from torchmemlint.runtime.confirm.switches import switch_at
+from torchmemlint.runtime.confirm.syntax import FUNCTIONS, LOOPS, extent
 
 # A variable with its function or module, or an attribute or method of any object.
 _Key = tuple[ast.AST | None, str]
@@ -25,25 +27,25 @@ _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 _NUMBERS, _NUMBER_METHODS = ("float", "int", "len"), ("item", "tolist", "size", "numel")
 # These ask what kind of thing a value is, which the passing of steps does not change.
 _KINDS = ("isinstance", "hasattr", "callable", "is_tensor", "is_available", "dim")
-# These may act on any tensor, under any name.
-_SWITCHES = ("requires_grad", "requires_grad_", "set_grad_enabled")
-_PASSES = ("backward", "manual_backward", "grad")
 
 
 class Conditions:
-    def __init__(self, tree: ast.Module) -> None:
-        """Its body may be the modules of several files, whose top-level names are then taken as one."""
-        self._tree = tree
-        self._parents = parents = {it: node for node in ast.walk(tree) for it in ast.iter_child_nodes(node)}
+    def __init__(self, modules: Sequence[Module]) -> None:
+        """The first has the statements. The top-level names of all are taken as one."""
+        # numba compiles a function's bytecode, and would fail on a probe.
+        self._unprobed = {it.path for it in modules[1:] if "numba" in it.packages}
+        self._paths: dict[ast.AST, str] = {it.tree: it.path for it in modules}
+        self._tree = ast.Module(list(self._paths), [])  # type: ignore[arg-type]
+        self._parents = parents = parents_in(self._tree)
         self._reads = cache(self._find_reads)
-        self._graph_sources = cache(self._find_graph_sources)
+        self._switches = {node: switch for node in parents if (switch := switch_at(node))}
+        self._settings = {it.setting for it in self._switches.values()}
         self._bindings = {(self._scope(node), _name(node)) for node in parents if _is_bound(node)}
         for node in parents:
             if isinstance(node, (ast.Global, ast.Nonlocal)):
                 self._bindings -= {(self._scope(node), name) for name in node.names}
         self._parameters = {(self._scope(it), it.arg) for it in parents if isinstance(it, ast.arg)}
         self._aliases = {it.asname: it.name for it in parents if isinstance(it, ast.alias) and it.asname}
-        self._imported = {it.asname or it.name for it in parents if isinstance(it, ast.alias)}
         self._calls: dict[str, list[ast.Call]] = defaultdict(list)
         self._writers: dict[_Key, list[ast.AST]] = defaultdict(list)
         self._stores: dict[_Key, list[ast.AST]] = defaultdict(list)
@@ -51,150 +53,67 @@ class Conditions:
         for node in parents:
             self._index(node)
 
-    def feeding(self, statement: ast.stmt, step: ast.AST) -> tuple[Condition, ...]:
-        if stores_numbers(statement):
-            return ()
-        seen = self._bearing_on(statement)
-        parts = self._turning_parts(seen)
-        of_uses = self._turning_parts(self._guards_of_uses(statement) - set(self._guards(statement)))
-        nearest = sorted(parts | of_uses, key=lambda it: (abs(extent(it)[0] - statement.lineno), extent(it)))
-        calls = {part for node in seen for part in _evaluated(node) if self._may_hide_a_condition(part)}
-        calls |= self._switches_in_callbacks
-        awaited = {it: self._awaited(it, seen) for it in parts}
-        return (
-            *(
-                Condition(extent(it), ast.unparse(it), awaited.get(it, ()), False, it in of_uses)
-                for it in nearest
-            ),
-            *(
-                Condition(extent(it), ast.unparse(it), is_hidden=True)
-                for it in sorted(calls - parts, key=extent)
-            ),
-            *(
-                Condition(extent(it.target), ast.unparse(it.iter), is_a_schedule=True)
-                for it in self._schedules(statement, seen)
-                if it is not step and step not in self._ancestors(it)
-            ),
-            *(Condition(extent(it), ast.unparse(it), is_a_use=True) for _, it in self.uses_of(statement)),
-        )
+    def feeding(self, statement: ast.stmt, step: ast.AST) -> Iterator[Condition]:
+        """Those that the statement's own values lead to come first."""
+        # The guards on the way to the statement are left out: it has been seen to run.
+        guards = set(self._guards(statement))
+        direct = self._behind([statement], guards)
+        # These may act on any tensor, under any name.
+        lasting = (node for node, switch in self._switches.items() if switch.reach != "block")
+        seen = direct | self._behind(list(map(self._statement_of, lasting)), guards)
 
-    @cached_property
-    def _switches_in_callbacks(self) -> set[ast.AST]:
-        """They may turn gradients on, in a function that is handed on to be called at any step."""
-        named = {it.id for it in self._parents if isinstance(it, ast.Name)}
-        callbacks = (
-            it
-            for it in self._parents
-            if isinstance(it, ast.Lambda)
-            or (isinstance(it, FUNCTIONS) and it.name in named and not self._calls.get(it.name))
-        )
-        calls = (it for each in callbacks for it in ast.walk(each) if isinstance(it, ast.Call))
-        switches = (it for it in calls if _name(it.func) in _SWITCHES)
-        return {it for it in switches if all(getattr(each, "value", True) is not False for each in it.args)}
+        def distance(part: ast.AST) -> tuple[object, ...]:
+            lines = abs(extent(part)[0] - statement.lineno)
+            return self._statement_of(part) not in direct, lines, self._path_of(part), extent(part)
 
-    def uses_of(self, statement: ast.stmt) -> list[tuple[ast.AST, ast.Call]]:
-        """The backward passes that its holder's graphs flow into, and the calls that hand them to one.
-
-        Each comes with its file's module.
-        """
-        carriers = self._carriers(statement)
-        passes = (call for name in _PASSES for call in self._calls[name])
-        uses = [call for call in passes if self._carries(call, carriers)]
-        for use in uses:
-            if isinstance(function := self._scope(use), FUNCTIONS):
-                calls = (it for it in self._calls[function.name] if it not in uses)
-                uses += [it for it in calls if any(self._carries(arg, carriers) for arg in _arguments(it))]
-        return [(self._file_of(it), it) for it in sorted(uses, key=extent)]
-
-    def _carriers(self, statement: ast.stmt) -> set[_Key]:
-        """Its holders, and whatever is given their graphs. A function stands for its result."""
-        holders = holders_of(statement)
-        named = (it for it in ast.walk(statement) if isinstance(it, ast.expr) and ast.unparse(it) in holders)
-        found = {key for node in named for key in islice(self._keys(node), 1)}
-        while (
-            more := {key for value, keys in self._flows if self._carries(value, found) for key in keys}
-            - found
-        ):
-            found |= more
-        return found
-
-    def _carries(self, value: ast.AST, carriers: set[_Key]) -> bool:
-        return not carriers.isdisjoint(self._graph_sources(value))
-
-    def _find_graph_sources(self, value: ast.AST) -> set[_Key]:
-        if _gives_a_number(value):
-            return set()
-        match value:
-            case ast.Call(ast.Attribute(attr="detach")):
-                return set()
-            case ast.Call(function):
-                # The method in `x.sum()` is no attribute `sum`.
-                found: set[_Key] = {(None, _result_of(_name(function)))}
-                parts = [getattr(function, "value", function), *_arguments(value)]
-            case ast.Attribute(ast.Name(owner), name) if owner in self._imported:
-                return {(self._tree, name), (None, name)}
-            case _:
-                found, parts = set(islice(self._keys(value), 1)), list(ast.iter_child_nodes(value))
-        return found.union(*map(self._graph_sources, parts))
-
-    @cached_property
-    def _flows(self) -> list[tuple[ast.AST, set[_Key]]]:
-        """Each value that is passed on, with where it goes."""
-        return [flow for node in self._parents for flow in self._flows_in(node)]
-
-    def _flows_in(self, node: ast.AST) -> Iterator[tuple[ast.AST, set[_Key]]]:
-        def stored(*targets: ast.AST) -> set[_Key]:
-            parts = (it for target in targets for it in ast.walk(target))
-            stores = (it for it in parts if isinstance(getattr(it, "ctx", None), ast.Store))
-            return {key for it in stores for key in islice(self._keys(it), 1)}
-
-        match node:
-            case ast.Assign(targets, value):
-                yield value, stored(*targets)
-            case ast.AugAssign(target, _, value) | ast.NamedExpr(target, value) | ast.For(target, value):
-                yield value, stored(target)
-            case ast.AnnAssign(target, _, ast.expr() as value):
-                yield value, stored(target)
-            case ast.Return(ast.expr() as value) | ast.Yield(ast.expr() as value):
-                name = _name(self._scope(node))
-                yield value, {(None, _result_of(name)), (None, name)}
-            case ast.Expr(ast.Call(ast.Attribute(receiver)) as call):
-                yield from ((it, set(islice(self._keys(receiver), 1))) for it in _arguments(call))
-            case ast.FunctionDef(name, parameters):
-                yield from self._arguments_for(node, name, parameters)
-
-    def _arguments_for(
-        self, function: ast.AST, name: str, parameters: ast.arguments
-    ) -> Iterator[tuple[ast.AST, set[_Key]]]:
-        names = [
-            it.arg for it in (*parameters.posonlyargs, *parameters.args) if it.arg not in ("self", "cls")
-        ]
-        for call in self._calls[name]:
-            given = (*zip(names, call.args, strict=False), *((it.arg, it.value) for it in call.keywords))
-            for parameter, value in given:
-                yield value, {(function, parameter or "")}
-
-    def anywhere(self, statement: ast.stmt) -> Iterator[tuple[ast.AST, ast.AST]]:
-        """Each with its file's module. Those that the statement's values lead to come first."""
-        for seen in (self._behind([statement], set(self._guards(statement))), self._bearing_on(statement)):
-            for part in sorted(self._turning_parts(seen), key=extent):
-                yield self._file_of(part), part
-        # With no probe to count its items, a schedule is told from data only if it is written out.
+        parts = {part for node in seen for part in _evaluated(node) if isinstance(part, ast.expr)}
+        tests = set(filter(self._may_turn, parts))
+        for test in sorted(tests, key=distance):
+            yield self._condition("test", test)._replace(awaited=self._awaited(test, seen))
+        own = (it for it in parts - tests if self._path_of(it) == self._path_of(statement))
+        for call in sorted({*filter(self._may_hide_a_condition, own), *self._in_callbacks}, key=distance):
+            yield self._condition("hidden", call)
         for loop in self._schedules(statement, seen):
-            if self._file_of(loop) is not self._file_of(statement) and self._is_written_out(loop.iter):
-                yield self._file_of(loop), loop.iter
+            if loop is not step and step not in self._ancestors(loop):
+                yield self._condition("schedule", loop.iter)
+        yield from (self._condition("caller", call) for call in self._calls_leading_to(statement))
 
-    def calls_leading_to(self, statement: ast.stmt) -> Iterator[tuple[ast.AST, ast.AST]]:
-        """Each with its file's module."""
+    def _condition(self, kind: ConditionKind, node: ast.AST) -> Condition:
+        path = self._path_of(node)
+        if kind in PROBED and path in self._unprobed:
+            kind = "hidden"
+        return Condition(kind, path, extent(node), ast.unparse(node))
+
+    def _path_of(self, node: ast.AST) -> str:
+        return next(self._paths[it] for it in self._ancestors(node) if it in self._paths)
+
+    @cached_property
+    def _in_callbacks(self) -> set[ast.AST]:
+        """The switches that may turn gradients on, in a function that is handed on to be called later."""
+        named = {it.id for it in self._parents if isinstance(it, ast.Name)}
+
+        def is_a_callback(node: ast.AST) -> bool:
+            if isinstance(node, FUNCTIONS):
+                return node.name in named and not self._calls.get(node.name)
+            return isinstance(node, ast.Lambda)
+
+        return {
+            node
+            for node, switch in self._switches.items()
+            if switch.reach in ("weights", "mode") and getattr(switch.setting, "value", True) is not False
+            if any(map(is_a_callback, self._ancestors(node)))
+        }
+
+    def _calls_leading_to(self, statement: ast.stmt) -> list[ast.AST]:
         found: list[ast.AST] = [statement]
         for node in found:
             if isinstance(function := self._scope(node), FUNCTIONS):
                 found += [call for call in self._calls[function.name] if call not in found]
-        return ((self._file_of(call), call) for call in found[1:])
+        return found[1:]
 
     def _schedules(self, statement: ast.stmt, seen: set[ast.AST]) -> list[ast.For]:
         """The loops round the statement whose items bear on it. A mere count does if it picks an item."""
-        leading = (statement, *(call for _, call in self.calls_leading_to(statement)))
+        leading = (statement, *self._calls_leading_to(statement))
         loops = {it for node in leading for it in self._ancestors(node) if isinstance(it, ast.For)}
         indices = (it.slice for node in seen for it in _evaluated(node) if isinstance(it, ast.Subscript))
         picking = {key for index in indices for part in ast.walk(index) for key in self._keys(part)}
@@ -206,20 +125,6 @@ class Conditions:
         )
         return sorted(found, key=extent)
 
-    def _is_written_out(self, items: ast.expr) -> bool:
-        names = (part for part in ast.walk(items) if isinstance(part, (ast.Name, ast.Attribute)))
-        stores = (store for name in names for key in self._keys(name) for store in self._stores[key])
-        values = (items, *(getattr(self._parents[store], "value", None) for store in stores))
-        return any(getattr(value, "elts", None) or getattr(value, "keys", None) for value in values)
-
-    def _file_of(self, node: ast.AST) -> ast.AST:
-        return next(it for it in self._ancestors(node) if isinstance(it, ast.Module))
-
-    def _bearing_on(self, statement: ast.stmt) -> set[ast.AST]:
-        """The guards on the way to the statement are left out: it has been seen to run."""
-        switches = (self._statement_of(node) for node in self._parents if _name(node) in _SWITCHES)
-        return self._behind([statement, *switches], set(self._guards(statement)))
-
     def _behind(self, pending: list[ast.AST], left_out: set[ast.AST]) -> set[ast.AST]:
         """These statements, and all that bear on them but for the guards that are left out."""
         seen: set[ast.AST] = set()
@@ -229,21 +134,6 @@ class Conditions:
                 pending += (guard for guard in self._guards(node) if guard not in left_out)
                 pending += (source for source in self._sources(node) if source not in seen)
         return seen
-
-    def _turning_parts(self, statements: set[ast.AST]) -> set[ast.AST]:
-        return {part for node in statements for part in _evaluated(node) if self._may_turn(part)}
-
-    def _guards_of_uses(self, statement: ast.stmt) -> set[ast.AST]:
-        """Of the backward passes that are given what the statement stores."""
-        stored = {key for key, writers in self._writers.items() if statement in writers}
-        passes = (self._statement_of(call) for name in _PASSES for call in self._calls[name])
-        guards: set[ast.AST] = set()
-        for use in passes:
-            # The loss may be worked out from the holder in the lines before.
-            beside = (it for it in self._behind([use], set()) if self._parents[it] is self._parents[use])
-            if any(stored & self._reads(it) for it in beside):
-                guards.update(self._guards(use))
-        return guards
 
     def _index(self, node: ast.AST) -> None:
         written: list[ast.AST] = []
@@ -340,7 +230,7 @@ class Conditions:
         return is_a_condition and not self._is_fixed(node) and self._may_repeat(node, set())
 
     def _may_hide_a_condition(self, node: ast.AST) -> bool:
-        """A call that is told the step, and whose value comes from another file."""
+        """A call that is told the step, and whose value comes from an installed package."""
         if not isinstance(node, ast.Call) or isinstance(self._parents[node], ast.Expr):
             return False
         is_defined = _name(node.func) in self._functions
@@ -362,11 +252,7 @@ class Conditions:
         parent = self._parents[node]
         if isinstance(parent, (ast.BoolOp, ast.UnaryOp)):
             return self._is_tested(parent)
-        if isinstance(parent, ast.Assign) and parent.value is node:
-            return _name(parent.targets[0]) in _SWITCHES
-        if isinstance(parent, ast.Call) and node in parent.args:
-            return _name(parent.func) in _SWITCHES
-        return isinstance(parent, (ast.If, ast.IfExp)) and parent.test is node
+        return node in self._settings or (isinstance(parent, (ast.If, ast.IfExp)) and parent.test is node)
 
     def _is_fixed(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Call):
@@ -429,10 +315,6 @@ def _name(node: Any) -> str:
 
 def _arguments(call: ast.Call) -> list[ast.expr]:
     return [*call.args, *(keyword.value for keyword in call.keywords)]
-
-
-def _result_of(function: str) -> str:
-    return f"{function}()"
 
 
 def _is_bound(node: ast.AST) -> bool:

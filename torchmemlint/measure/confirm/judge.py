@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 from dataclasses import replace
 
 from torchmemlint.measure.confirm.claims import GRAPH
-from torchmemlint.measure.confirm.neighbours import unfollowed, use_elsewhere
 from torchmemlint.measure.confirm.records import Evidence, Record, median_slope
 from torchmemlint.measure.confirm.results import Judgement, Rate
 from torchmemlint.measure.confirm.slopes import judge_slope, leak_in, payload, why_flat
 from torchmemlint.measure.units import duration, size
 from torchmemlint.runtime.census.sizes import Size
-from torchmemlint.runtime.confirm.plan import FEWEST_READINGS, Cost, Site, Variant
+from torchmemlint.runtime.confirm.plan import FEWEST_READINGS, Condition, Cost, Site
+from torchmemlint.source.disk import relative_path
 
 # Less time than this is lost in the cost of measuring it, or does not matter.
 _LEAST_SECONDS, _LEAST_SHARE_OF_A_STEP = 20e-6, 0.005
@@ -54,56 +55,61 @@ def _of_all_readings(evidence: Evidence) -> Judgement:
     return Judgement("inconclusive", f"the line ran in only {count} of the {needed} steps needed")
 
 
-def unless_early(refutation: Judgement, variant: Variant, record: Record) -> Judgement:
+def unless_early(refutation: Judgement, site: Site, record: Record) -> Judgement:
     """A run that was cut short refutes nothing while a condition that feeds the line has yet to turn."""
-    last_step = record.readings[-1][0] if record.readings else 0
-    if doubt := _awaited(variant.site, record, last_step):
-        return Judgement("inconclusive", f"{refutation.reason} so far, but {doubt}")
-    if doubt := unfollowed(variant, record.callers):
-        return Judgement("inconclusive", f"{refutation.reason} so far, but {doubt}; {_TO_THE_END}")
-    return replace(refutation, assumptions=(*refutation.assumptions, _STOPPED.format(last_step)))
-
-
-def _awaited(site: Site, record: Record, last_step: int) -> str | None:
     # One that has been evaluated is the likelier cause.
-    evaluated = {number for number, _ in record.outcomes}
-    for number, condition in sorted(enumerate(site.conditions), key=lambda it: it[0] not in evaluated):
-        if condition.is_hidden:
-            return f"`{condition.text}` may give something else later; {_TO_THE_END}"
-        if condition.is_a_schedule and number in evaluated:
-            step = record.outcomes.get((number, True))
-            if step is None or (step and step > last_step - FEWEST_READINGS):
-                return f"a later item of `{condition.text}` may give it something else; raise --steps"
-        for outcome in condition.awaited:
-            step = record.outcomes.get((number, outcome))
-            if step is None or (step and step > last_step - FEWEST_READINGS):
-                state = "was not seen to be" if step is None else "had only just become"
-                return f"`{condition.text}` bears on it and {state} {str(outcome).lower()}; raise --steps"
+    for number, condition in sorted(enumerate(site.conditions), key=lambda it: not record.has_seen(it[0])):
+        if doubt := _awaited(number, condition, site, record):
+            return Judgement("inconclusive", f"{refutation.reason} so far, but {doubt}")
+    return replace(refutation, assumptions=(*refutation.assumptions, _STOPPED.format(record.last_step)))
+
+
+def _awaited(number: int, condition: Condition, site: Site, record: Record) -> str | None:
+    def has_lasted(outcome: bool) -> bool:
+        step = record.outcomes.get((number, outcome))
+        return step is not None and (not step or step <= record.last_step - FEWEST_READINGS)
+
+    code = _quoted(condition, site)
+    match condition.kind:
+        case "unread":
+            return f"{condition.text} may bear on it; {_TO_THE_END}"
+        case "hidden":
+            return f"{code} may give something else later; {_TO_THE_END}"
+        case "schedule" if record.has_seen(number) and not has_lasted(True):
+            return f"a later item of {code} may give it something else; raise --steps"
+        # A snippet tries each caller, and tells of none.
+        case "caller" if record.callers and record.callers.isdisjoint(_lines(condition)):
+            return f"the call at {_place(condition)} has yet to reach it; {_TO_THE_END}"
+    for outcome in condition.awaited:
+        if not has_lasted(outcome):
+            state = "had only just become" if (number, outcome) in record.outcomes else "was not seen to be"
+            return f"{code} bears on it and {state} {str(outcome).lower()}; raise --steps"
     return None
 
 
-def unless_a_use_is_due(growth: Judgement, variant: Variant, record: Record) -> Judgement:
+def unless_a_use_is_due(growth: Judgement, site: Site, record: Record) -> Judgement:
     """Graphs that pile up in a run that was cut short may be waiting for their backward pass."""
     has_been_used = record.used_at is not None and not record.idle_callers
     if growth.verdict != "grows" or not growth.nodes_per_step or has_been_used:
         return growth
-    if doubt := _awaited_use(variant, record):
-        return Judgement("inconclusive", f"{growth.reason}, but {doubt}", curve=growth.curve)
+    for number, condition in enumerate(site.conditions):
+        if condition.kind == "use" and not record.has_seen(number):
+            doubt = f"{_quoted(condition, site)} may use it, and has yet to run; raise --steps"
+            return Judgement("inconclusive", f"{growth.reason}, but {doubt}", curve=growth.curve)
     return growth
 
 
-def _awaited_use(variant: Variant, record: Record) -> str | None:
-    for number, condition in enumerate(variant.site.conditions):
-        outcomes = sum((number, it) in record.outcomes for it in (True, False))
-        if condition.guards_a_use and outcomes == 1:
-            return f"a backward pass may use it when `{condition.text}` turns; raise --steps"
-        if condition.is_a_use and not outcomes:
-            return f"`{condition.text}` may use it, and has yet to run; raise --steps"
-    # Other files have no probes. But a graph that has lost its saved tensors has had its backward pass.
-    awaits_a_pass = record.last.graph.data > record.readings[0][2].graph.data
-    if record.used_at is None and awaits_a_pass and (use := use_elsewhere(variant)):
-        return f"{use} may use it later; {_TO_THE_END}"
-    return None
+def _quoted(condition: Condition, site: Site) -> str:
+    return f"`{condition.text}`" + ("" if condition.path == site.path else f" at {_place(condition)}")
+
+
+def _place(condition: Condition) -> str:
+    return f"{relative_path(condition.path)}:{condition.extent[0]}"
+
+
+def _lines(condition: Condition) -> list[tuple[str, int]]:
+    first, _, last, _ = condition.extent
+    return [(os.path.realpath(condition.path), line) for line in range(first, last + 1)]
 
 
 def _measured(evidence: Evidence) -> Judgement:

@@ -1,102 +1,70 @@
-"""Looks for what may change a line's outcome and has no probe: other files, and other callers."""
+"""Finds what a verdict on a site has to wait for, in its own file and in those around it."""
 
 from __future__ import annotations
 
 import ast
-import contextlib
-import os
-from functools import cache, lru_cache
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, lru_cache, partial
+from itertools import islice
 
 from torchmemlint.measure.confirm.conditions import Conditions, stores_numbers
-from torchmemlint.runtime.confirm.instrument import extent, position
-from torchmemlint.runtime.confirm.plan import Variant
-from torchmemlint.source import imports
-from torchmemlint.source.disk import relative_path
+from torchmemlint.measure.confirm.places import Places
+from torchmemlint.measure.confirm.uses import backward_calls
+from torchmemlint.project.index import ModuleCache, Project
+from torchmemlint.project.modules import Module
+from torchmemlint.project.work import reachable
+from torchmemlint.runtime.confirm.plan import Condition, Site
+from torchmemlint.runtime.confirm.syntax import extent
+from torchmemlint.source.files import ProjectFiles
 
 # So many take a few seconds to follow, and among more there is always a condition.
 _MOST_FILES = 100
 
 
-def unfollowed(variant: Variant, callers: set[tuple[str, int]]) -> str | None:
-    """In words, what bears on the line and was not watched. A snippet tries each caller, and gives none."""
-    site, own, statement = variant.site, _parsed(variant.text), _statement(variant)
-    if not site.step or stores_numbers(statement):
-        return None
-    if not (paths := _around(site.path, own)):
-        return f"more than {_MOST_FILES} files may bear on it"
-    watched = {(own, condition.extent) for condition in site.conditions}
-    for tree, part in _conditions(*paths).anywhere(statement):
-        if (tree, extent(part)) not in watched:
-            return f"`{ast.unparse(part)}` at {relative_path(paths[tree])}:{extent(part)[0]} may turn later"
-    for tree, call in _conditions(*paths).calls_leading_to(statement) if callers else ():
-        first, _, last, _ = extent(call)
-        if callers.isdisjoint((os.path.realpath(paths[tree]), line) for line in range(first, last + 1)):
-            return f"the call at {relative_path(paths[tree])}:{first} has yet to reach it"
-    return None
+class Neighbours:
+    """Keep one for all sites, as it remembers the files that it has read."""
+
+    def __init__(self, files: ProjectFiles) -> None:
+        self.files = files
+        self._modules = ModuleCache()
+        self._project = lru_cache(1)(self._project_of)
+        self._conditions = lru_cache(1)(_conditions_in)
+
+    def with_conditions(self, site: Site, places: Places) -> Site:
+        statement, step = places.statement_of(site), places.step_of(site)
+        if step is None or stores_numbers(statement):
+            return site
+        project = self._project(site.path, places)
+        if followed := self._conditions(project):
+            conditions = list(followed.feeding(statement, step))
+        else:
+            conditions = [Condition("unread", site.path, extent(step), f"more than {_MOST_FILES} files")]
+        if site.gauge == "holder":
+            conditions += backward_calls(project, statement, site)
+        return replace(site, conditions=tuple(conditions))
+
+    def _project_of(self, path: str, places: Places) -> Project:
+        return Project(self.files, self._modules, Module(path, places.text, places.tree))
 
 
-def use_elsewhere(variant: Variant) -> str | None:
-    """In words, a backward pass in another file that the line's graphs may be kept for."""
-    own = _parsed(variant.text)
-    if len(paths := _around(variant.site.path, own)) > 1:
-        for tree, call in _conditions(*paths).uses_of(_statement(variant)):
-            if tree is not own:
-                return f"`{ast.unparse(call)}` at {relative_path(paths[tree])}:{call.lineno}"
-    return None
+def _conditions_in(project: Project) -> Conditions | None:
+    """Of the file, those that may call into it, and all that these import. None if they are too many."""
+    imported = cache(partial(_imported, project))
+
+    def importers(module: Module) -> Iterator[Module]:
+        return (it for it in project.importers(module) if module in imported(it))
+
+    callers = islice(reachable([project.main], importers), _MOST_FILES + 1)
+    modules = list(islice(reachable(callers, imported), _MOST_FILES + 1))
+    return None if len(modules) > _MOST_FILES or project.is_exhausted else Conditions(modules)
 
 
-def _statement(variant: Variant) -> ast.stmt:
-    statements = (it for it in ast.walk(_parsed(variant.text)) if isinstance(it, ast.stmt))
-    return next(it for it in statements if position(it) == variant.site.statement)
-
-
-def _around(path: str, own: ast.Module) -> dict[ast.AST, str]:
-    """The file, those that may call into it, and all that these import. Empty if they are too many."""
-    sources = list(imports.python_files(imports.project_root(path, os.path.exists)))
-    trees = {path: own}
-    pending = [path]
-    for found in pending:
-        name = Path(found).parent.name if found.endswith("__init__.py") else Path(found).stem
-        for other in (it for it in sources if it not in pending and name.encode() in _content(it)):
-            if len(pending) <= _MOST_FILES and found in _imported(other, _parsed(_content(other))):
-                pending.append(other)
-    for found in pending:
-        if len(pending) > _MOST_FILES:
-            return {}
-        tree = trees.get(found) or trees.setdefault(found, _parsed(_content(found)))
-        pending += sorted(_imported(found, tree) - set(pending))
-    return {tree: it for it, tree in trees.items()}
-
-
-@lru_cache(2)
-def _conditions(*trees: ast.stmt) -> Conditions:
-    return Conditions(ast.Module(list(trees), []))
-
-
-@cache
-def _content(path: str) -> bytes:
-    with contextlib.suppress(OSError):
-        return Path(path).read_bytes()
-    return b""
-
-
-@cache
-def _parsed(source: str | bytes) -> ast.Module:
-    """A file that cannot be parsed cannot be imported either."""
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-        return ast.parse(source)
-    return ast.Module([], [])
-
-
-@cache
-def _imported(path: str, tree: ast.Module) -> set[str]:
-    folders, found = imports.search_folders(path, os.path.exists), set()
-    for node in (it for it in ast.walk(tree) if isinstance(it, (ast.Import, ast.ImportFrom))):
-        names = [alias.name for alias in node.names]
-        if isinstance(node, ast.ImportFrom):
-            names = [node.module or "", *(f"{node.module or ''}.{name}".lstrip(".") for name in names)]
-        level = getattr(node, "level", 0)
-        within = [imports.folder_above(path, level)] if level else folders
-        found |= {imports.find_absolute(name, within, os.path.isfile) or path for name in names}
-    return found
+def _imported(project: Project, module: Module) -> list[Module]:
+    """Also within its functions."""
+    found = []
+    for node in (it for scope in module.scopes for it in scope.uses.imports):
+        base, level = (node.module or "", node.level) if isinstance(node, ast.ImportFrom) else ("", 0)
+        names = (base, *(f"{base}.{alias.name}".strip(".") for alias in node.names))
+        found += [project.imported(name, level, module) for name in names if name or level]
+    return list(filter(None, found))

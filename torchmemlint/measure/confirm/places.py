@@ -5,15 +5,14 @@ from __future__ import annotations
 import ast
 import difflib
 from dataclasses import replace
-from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
 from torchmemlint.findings import SourceError, Span
-from torchmemlint.measure.confirm.conditions import Conditions
 from torchmemlint.measure.confirm.holders import _receiver, holders_in, holders_of
-from torchmemlint.runtime.confirm.instrument import COMPREHENSIONS, FUNCTIONS, LOOPS, extent, position
+from torchmemlint.project.trees import parents_in
 from torchmemlint.runtime.confirm.plan import Extent, Position, Site
+from torchmemlint.runtime.confirm.syntax import COMPREHENSIONS, FUNCTIONS, LOOPS, extent, position
 
 _STEP_CALLS = ("backward", "manual_backward", "zero_grad")
 _PARTS_OF_A_STEP = (
@@ -30,6 +29,7 @@ _WITHOUT_STEPS = (
     *("weights", "burst", "checkpoint", "history"),
     *("repeats", "deleted", "traceback", "batches", "resident", "pages"),
 )
+_REPEATING = (*LOOPS, *FUNCTIONS, *COMPREHENSIONS, ast.Lambda)
 _COMPOUND = (*LOOPS, ast.If, ast.With, ast.AsyncWith, ast.Try, ast.Match, ast.ClassDef)
 
 
@@ -42,13 +42,17 @@ class Places:
             raise SourceError(f"this Python cannot parse the file: {error.msg}", error.lineno) from None
         except (ValueError, RecursionError, MemoryError):
             raise SourceError("this Python cannot parse the file") from None
+        self.text = text
         self._lines = text.split("\n")
-        self._parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        self._parents = parents_in(self.tree)
         self.statements = sorted((node for node in self._parents if isinstance(node, ast.stmt)), key=position)
+        self._steps = [node for node in self._parents if isinstance(node, _REPEATING)]
 
-    @cached_property
-    def _conditions(self) -> Conditions:
-        return Conditions(self.tree)
+    def statement_of(self, site: Site) -> ast.stmt:
+        return next(node for node in self.statements if position(node) == site.statement)
+
+    def step_of(self, site: Site) -> ast.AST | None:
+        return next((node for node in self._steps if position(node) == site.step), None)
 
     def _position(self, line: int, column: int) -> Position:
         """`ast` counts columns in bytes and from 0."""
@@ -78,23 +82,13 @@ class Places:
             isinstance(node, (*LOOPS, *FUNCTIONS)) and _repeats(node) for node in self._ancestors(statement)
         ):
             inner = None
-        step = inner or (known_step and self._step_at(known_step, statement)) or self._step_of(statement)
+        step = inner or (known_step and self._step_at(known_step, statement)) or self._nearest_step(statement)
         holders = holders_of(inner.body if isinstance(inner, ast.Lambda) else statement, self._modules())
-        return Site(
-            number,
-            path,
-            "holder",
-            position(statement),
-            _place(step),
-            _place(inner),
-            None,
-            holders,
-            self._conditions.feeding(statement, step) if step else (),
-        )
+        return Site(number, path, "holder", position(statement), _place(step), _place(inner), None, holders)
 
     def loop_within_step(self, site: Site) -> int | None:
         """The line of the loop that repeats the statement within one step."""
-        statement = next(node for node in self.statements if position(node) == site.statement)
+        statement = self.statement_of(site)
         inside = takewhile(lambda node: _place(node) != site.step, self._ancestors(statement)[:-1])
         loops = [node.lineno for node in inside if isinstance(node, LOOPS)]
         return loops[0] if loops and site.step and not site.inner else None
@@ -125,21 +119,12 @@ class Places:
             repeating = statement
             around = [node for node in getattr(statement, "decorator_list", ()) if node.lineno == span.line]
         elif repeating is None:
-            repeating = inside or self._step_of(statement)
+            repeating = inside or self._nearest_step(statement)
         calls = [node for node in around if isinstance(node, ast.Call) or gauge == "cache"]
         holders = holders_in(holder) or holders_of(inner.body if inner else statement)
+        focus = extent(calls[-1]) if calls else None
         return Site(
-            number,
-            path,
-            gauge,
-            position(statement),
-            _place(repeating),
-            _place(inside),
-            extent(calls[-1]) if calls else None,
-            holders,
-            self._conditions.feeding(statement, repeating)
-            if repeating and repeating is not statement
-            else (),
+            number, path, gauge, position(statement), _place(repeating), _place(inside), focus, holders
         )
 
     def _modules(self) -> set[str]:
@@ -148,15 +133,15 @@ class Places:
 
     def _step_at(self, span: Span, statement: ast.stmt) -> ast.AST | None:
         start = self._position(span.line, span.column)
-        kinds = (*LOOPS, *FUNCTIONS, *COMPREHENSIONS, ast.Lambda)
-        steps = [node for node in self._parents if isinstance(node, kinds)]
-        exact = [node for node in steps if position(node) == start]
+        exact = [node for node in self._steps if position(node) == start]
         covering = [
-            node for node in steps if _start(node) <= start < extent(node)[2:] or node.lineno == span.line
+            node
+            for node in self._steps
+            if _start(node) <= start < extent(node)[2:] or node.lineno == span.line
         ]
         return max(exact or covering, key=position, default=None)
 
-    def _step_of(self, statement: ast.stmt) -> ast.AST | None:
+    def _nearest_step(self, statement: ast.stmt) -> ast.AST | None:
         """The innermost loop that trains; or else any over more than a step's parts; or else the function."""
         loops: list[ast.AST] = []
         for node in self._ancestors(statement):
@@ -170,7 +155,7 @@ class Places:
     def moved(self, site: Site, old: Places) -> Site | None:
         """Where a site of `old` lies in this edited text, or None if the edit took its statement away."""
         pairs = _aligned(old, self)
-        was = next(node for node in old.statements if position(node) == site.statement)
+        was = old.statement_of(site)
         if (statement := pairs.get(was)) is None:
             return None
 
@@ -189,7 +174,6 @@ class Places:
             inner=counterpart(site.inner),
             focus=site.focus and _same_call(site.focus, was, statement),
             holders=holders,
-            conditions=(),
         )
 
     def depth(self, statement: ast.stmt) -> int:

@@ -182,9 +182,9 @@ def _result(
     on_gpu = any(other.gpus for other in process.records.values())
     judgement = target.judged(record, on_gpu, bool(options.card), scale_of(record, of_its_loop))
     if judgement.verdict == "none" and (ending.why != "exit" or ending.status):
-        judgement = unless_early(judgement, target.variant, record)
+        judgement = unless_early(judgement, site, record)
     elif ending.why != "exit":
-        judgement = unless_a_use_is_due(judgement, target.variant, record)
+        judgement = unless_a_use_is_due(judgement, site, record)
     if ending.why == "steps" and not record.ran and not record.steps:
         reason = "the line had not run when the program was stopped; raise --steps, or confirm it alone"
         judgement = replace(judgement, reason=reason)

@@ -50,6 +50,13 @@ class Record:
         return self.readings[-1][2]
 
     @property
+    def last_step(self) -> int:
+        return self.readings[-1][0] if self.readings else 0
+
+    def has_seen(self, condition: int) -> bool:
+        return any(number == condition for number, _ in self.outcomes)
+
+    @property
     def costs(self) -> dict[int, Cost]:
         """By step, or by execution where there are no steps."""
         if self.readings and self.readings[-1][0] > self.readings[0][0]:

@@ -204,11 +204,8 @@ def _result(target: Target, batch: _Batch, options: Options) -> Result:
     elif before.verdict == "none" and stand_ins and target.claim.needs_real_sizes and not holds_at_any_size:
         before = Judgement("inconclusive", f"with stand-ins, {before.reason}; use --run")
     elif before.verdict == "none" and done.get("is_cut_short"):
-        before = unless_early(before, target.variant, written)
-    elif (
-        done.get("is_cut_short")
-        and not (due := unless_a_use_is_due(before, target.variant, written)).confirms
-    ):
+        before = unless_early(before, site, written)
+    elif done.get("is_cut_short") and not (due := unless_a_use_is_due(before, site, written)).confirms:
         before, after = due, None
     elif after and after.confirms:
         before = _less_what_remains(before, after, attributed=target.claim.is_of_a_holder)

@@ -10,6 +10,7 @@ from functools import lru_cache
 from torchmemlint.findings import Finding, SourceError, Span
 from torchmemlint.measure.confirm.claims import CLAIMS, Claim
 from torchmemlint.measure.confirm.judge import judge
+from torchmemlint.measure.confirm.neighbours import Neighbours
 from torchmemlint.measure.confirm.places import Places
 from torchmemlint.measure.confirm.records import Evidence, Record
 from torchmemlint.measure.confirm.results import Judgement, Result
@@ -39,13 +40,9 @@ class Target:
     trail: tuple[tuple[str, int], ...] = ()
 
     @property
-    def variant(self) -> Variant:
-        assert self.written
-        return self.written
-
-    @property
     def site(self) -> Site:
-        return self.variant.site
+        assert self.written
+        return self.written.site
 
     def judged(self, record: Record, on_gpu: bool, is_simulated: bool, scale: float) -> Judgement:
         facts = on_gpu, self.needs_gpu, is_simulated, self.layer_limit, scale
@@ -55,8 +52,9 @@ class Target:
         return replace(self.blank, judgement=Judgement("inconclusive", reason))
 
 
-def finding_target(number: int, finding: Finding, document: Document, layer_limit: int) -> Target:
+def finding_target(number: int, finding: Finding, neighbours: Neighbours, layer_limit: int) -> Target:
     rule, subject, span = load(finding.code), finding.subject, finding.span
+    document = neighbours.files.document(os.path.abspath(finding.path))
     blank = replace(
         _blank(finding.path, document, span, subject.step),
         code=finding.code,
@@ -74,7 +72,8 @@ def finding_target(number: int, finding: Finding, document: Document, layer_limi
         )
     except SourceError as error:
         return Target(target.inconclusive(error.message))
-    return replace(target, written=Variant(document.text, site), remedied=_remedied(finding, document, site))
+    written = Variant(document.text, neighbours.with_conditions(site, places))
+    return replace(target, written=written, remedied=_remedied(finding, document, site))
 
 
 def line_target(
@@ -83,13 +82,14 @@ def line_target(
     cell: int | None,
     line: int,
     code: str | None,
-    document: Document,
+    neighbours: Neighbours,
     findings: Iterable[Finding] = (),
 ) -> Target:
     """`code` is that of the rule whose claim is tried, if not all are. Raises SourceError.
 
     Where one of the file's `findings` is on the line, its step is the one in which memory piles up.
     """
+    document = neighbours.files.document(os.path.abspath(path))
     rule = load(code) if code else None
     claim = CLAIMS[rule.measure if rule else None]
     if not claim.is_of_a_holder:
@@ -116,18 +116,19 @@ def line_target(
             f"A step is a round of line {step.line}. What line {within} piles up within one is not measured."
         )
         blank = replace(blank, assumptions=(remark,))
-    return Target(blank, claim, bool(rule and rule.needs_gpu), Variant(document.text, site))
+    written = Variant(document.text, neighbours.with_conditions(site, places))
+    return Target(blank, claim, bool(rule and rule.needs_gpu), written)
 
 
 def _remedied(finding: Finding, document: Document, site: Site) -> Variant | None:
     if finding.fix is None:
         return None
     try:
-        text = document.edited(finding.fix.edits).text
-        moved = Places(text).moved(site, _places(document.text))
+        places = Places(document.edited(finding.fix.edits).text)
     except SourceError:
         return None
-    return Variant(text, moved) if moved else None
+    moved = places.moved(site, _places(document.text))
+    return Variant(places.text, moved) if moved else None
 
 
 def _blank(path: str, document: Document, span: Span, step: Span | None) -> Result:

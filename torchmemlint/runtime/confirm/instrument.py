@@ -3,31 +3,22 @@
 from __future__ import annotations
 
 import ast
+import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-from .plan import Extent, Position, Site
+from .plan import PROBED, Site
+from .syntax import COMPREHENSIONS, FUNCTIONS, LOOPS, extent, position
 
 # The builtin that gives instrumented code its probes. It is a function, or `torch.compile` would fail on it.
 PROBES = "__torchmemlint__"
-
-LOOPS = (ast.For, ast.AsyncFor, ast.While)
-FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.GeneratorExp, ast.DictComp)
 
 _WATCHING_CALLS = (
     *("activations", "hooks", "rebuilt", "checkpoint", "history", "weights"),
     *("repeats", "batches", "collected", "tied"),
 )
 _Node = TypeVar("_Node", bound=ast.AST)
-
-
-def position(node: Any) -> Position:
-    return node.lineno, node.col_offset
-
-
-def extent(node: Any) -> Extent:
-    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
 
 
 def placed(new: _Node, like: ast.AST) -> _Node:
@@ -41,23 +32,27 @@ def thunk(body: ast.expr) -> ast.Lambda:
     return ast.Lambda(ast.arguments([], [], None, [], [], None, []), body)
 
 
-def instrument(tree: ast.Module, sites: Sequence[Site]) -> ast.Module:
+def instrument(tree: ast.Module, path: str, sites: Sequence[Site]) -> ast.Module:
+    """For those of the sites, and of their conditions, that are in this file."""
+    here = {it for site in sites for it in site.paths if os.path.realpath(it) == os.path.realpath(path)}
     nodes = [node for node in ast.walk(tree) if isinstance(node, (ast.stmt, ast.Lambda, *COMPREHENSIONS))]
     statements = {position(node): node for node in nodes if isinstance(node, ast.stmt)}
     expressions = {position(node): node for node in nodes if isinstance(node, ast.expr)}
     by_extent = {extent(node): node for node in ast.walk(tree) if isinstance(node, ast.expr)}
-    loops = {extent(node.target): node for node in nodes if isinstance(node, ast.For)}
+    loops = {extent(node.iter): node for node in nodes if isinstance(node, ast.For)}
     inserter = _Inserter()
     for site in sites:
-        if statement := statements.get(site.statement):
+        if site.path in here and (statement := statements.get(site.statement)):
             inner = expressions.get(site.inner) if site.inner else None
             step = (statements.get(site.step) or expressions.get(site.step)) if site.step else None
             inserter.plan(site, statement, inner, inner if site.step == site.inner else step)
-        for condition in site.conditions:
-            if condition.is_a_schedule and (loop := loops.get(condition.extent)):
-                inserter.follow_stages(site, loop)
-            elif not condition.is_hidden and (node := by_extent.get(condition.extent)):
-                inserter.follow(site, node)
+        for number, condition in enumerate(site.conditions):
+            if condition.path not in here or condition.kind not in PROBED:
+                continue
+            if condition.kind == "schedule" and (loop := loops.get(condition.extent)):
+                inserter.change(loop, 2, partial(_stages, number), site)
+            elif node := by_extent.get(condition.extent):
+                inserter.change(node, 2, partial(_condition, number), site)
     inserter.visit(tree)
     return tree
 
@@ -95,15 +90,26 @@ def _then(first: ast.expr, second: ast.expr) -> ast.expr:
     return ast.BoolOp(ast.Or(), [first, second])
 
 
+def _condition(number: int, site: Site, node: ast.expr, result: ast.expr) -> ast.AST:
+    return _probe(site, "condition", ast.Constant(number), result)
+
+
+def _stages(number: int, site: Site, node: ast.For, result: ast.AST) -> ast.AST:
+    node.iter = _probe(site, "stages", ast.Constant(number), node.iter)
+    node.body.insert(0, ast.Expr(_probe(site, "next_stage", ast.Constant(number))))
+    return result
+
+
 class _Inserter(ast.NodeTransformer):
     def __init__(self) -> None:
         self._changes: dict[ast.AST, list[tuple[int, Any, Site]]] = {}
         self._owners: dict[Site, str | None] = {}
 
-    def plan(self, site: Site, statement: ast.stmt, inner: ast.expr | None, step: ast.AST | None) -> None:
-        def change(node: ast.AST, order: int, method: Any) -> None:
-            self._changes.setdefault(node, []).append((order, method, site))
+    def change(self, node: ast.AST, order: int, method: Any, site: Site) -> None:
+        self._changes.setdefault(node, []).append((order, method, site))
 
+    def plan(self, site: Site, statement: ast.stmt, inner: ast.expr | None, step: ast.AST | None) -> None:
+        change = partial(self.change, site=site)
         if isinstance(statement, FUNCTIONS):
             change(statement, 0, self._cached_function)
             return
@@ -129,12 +135,6 @@ class _Inserter(ast.NodeTransformer):
                 change(call, 0, self._timed)
             elif site.gauge == "retained" and ast.unparse(call.func).endswith(("backward", "grad")):
                 change(call, 0, self._differentiated)
-
-    def follow(self, site: Site, condition: ast.expr) -> None:
-        self._changes.setdefault(condition, []).append((2, self._condition, site))
-
-    def follow_stages(self, site: Site, loop: ast.For) -> None:
-        self._changes.setdefault(loop, []).append((2, self._stages, site))
 
     def visit(self, node: ast.AST) -> ast.AST:
         self.generic_visit(node)
@@ -175,16 +175,6 @@ class _Inserter(ast.NodeTransformer):
 
     def _watched(self, site: Site, node: ast.Call, result: ast.expr) -> ast.AST:
         return _probe(site, "watch", result)
-
-    def _condition(self, site: Site, node: ast.expr, result: ast.expr) -> ast.AST:
-        number = [condition.extent for condition in site.conditions].index(extent(node))
-        return _probe(site, "condition", ast.Constant(number), result)
-
-    def _stages(self, site: Site, node: ast.For, result: ast.AST) -> ast.AST:
-        number = [condition.extent for condition in site.conditions].index(extent(node.target))
-        node.iter = _probe(site, "stages", ast.Constant(number), node.iter)
-        node.body.insert(0, ast.Expr(_probe(site, "next_stage", ast.Constant(number))))
-        return result
 
     def _timed(self, site: Site, node: ast.Call, result: ast.expr) -> ast.AST:
         return _probe(site, "watch", _then(_probe(site, "begin"), result))

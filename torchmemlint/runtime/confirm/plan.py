@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..census.sizes import Size
 
@@ -44,21 +44,24 @@ class Cost(NamedTuple):
         return Cost(Size(*held), Size(*graph), Size(*out_of_view), *rest)
 
 
-class Condition(NamedTuple):
-    """An expression that may change what the statement is given, and the outcomes that have to be seen."""
+# test: an expression whose outcomes have to be seen.
+# schedule: the items of a loop round the steps. It is false once begun, and true at the last item.
+# use: a call that may run a backward pass through what the statement keeps.
+# caller: a call that leads to the statement.
+# hidden: code that may turn at any step, and cannot be followed.
+# unread: the project, if it has too many files to follow.
+ConditionKind = Literal["test", "schedule", "use", "caller", "hidden", "unread"]
+PROBED: tuple[ConditionKind, ...] = ("test", "schedule", "use")
 
+
+class Condition(NamedTuple):
+    """Code that may change the statement's outcome later in a run."""
+
+    kind: ConditionKind
+    path: str
     extent: Extent
     text: str
     awaited: tuple[bool, ...] = ()
-    # Whether it is a call with a condition that cannot be followed.
-    is_hidden: bool = False
-    # Whether a backward pass through what the statement keeps runs only one of its ways.
-    guards_a_use: bool = False
-    # Whether it is the target of a loop round the steps. It is false once begun, and true at the last item.
-    is_a_schedule: bool = False
-    # Whether it is a call that may run a backward pass through what the statement keeps. Any outcome shows
-    # that it has run.
-    is_a_use: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,11 @@ class Site:
     # Expressions without calls for what keeps the memory.
     holders: tuple[str, ...] = ()
     conditions: tuple[Condition, ...] = ()
+
+    @property
+    def paths(self) -> set[str]:
+        """The files that get its probes."""
+        return {self.path, *(it.path for it in self.conditions if it.kind in PROBED)}
 
 
 @dataclass(frozen=True)
@@ -108,6 +116,7 @@ class Plan:
 
     @staticmethod
     def from_json(members: dict[str, Any]) -> Plan:
+        members = _tupled(members)
         snippets = [
             Snippet(_variant(it["written"]), it["remedied"] and _variant(it["remedied"]), it["gpu_only"])
             for it in members["snippets"]
@@ -115,12 +124,16 @@ class Plan:
         return Plan(**{**members, "sites": list(map(_site, members["sites"])), "snippets": snippets})
 
 
+def _tupled(value: Any) -> Any:
+    """JSON has made lists of the tuples."""
+    if isinstance(value, dict):
+        return {key: _tupled(item) for key, item in value.items()}
+    return tuple(map(_tupled, value)) if isinstance(value, list) else value
+
+
 def _site(members: Any) -> Site:
-    tupled: Any = {key: tuple(item) if isinstance(item, list) else item for key, item in members.items()}
-    conditions = (
-        Condition(tuple(at), text, tuple(it), *rest) for at, text, it, *rest in members["conditions"]
-    )
-    return Site(**{**tupled, "conditions": tuple(conditions)})
+    conditions = tuple(Condition(*it) for it in members["conditions"])
+    return Site(**{**members, "conditions": conditions})
 
 
 def _variant(members: Any) -> Variant:

@@ -104,12 +104,10 @@ class _Loading:
     """The three ways in which Python loads a file: an import, the main script, and `runpy.run_path`."""
 
     def __init__(self, sites: list[Site]) -> None:
-        self._sites: dict[str, list[Site]] = {}
-        for site in sites:
-            self._sites.setdefault(os.path.realpath(site.path), []).append(site)
-        self._names = {
-            os.path.basename(path) for site in sites for path in (site.path, os.path.realpath(site.path))
-        }
+        self._sites = sites
+        paths = {path for site in sites for path in site.paths}
+        self._paths = set(map(os.path.realpath, paths))
+        self._names = set(map(os.path.basename, paths | self._paths))
 
     def install(self) -> None:
         get_code = _Loader.get_code
@@ -124,14 +122,14 @@ class _Loading:
         # Spawned workers load the main script again through `runpy`.
         vars(runpy)["compile"] = lambda source, path, mode: self.compile(source, path)
         script = sys.argv[0] if getattr(sys, "argv", None) else ""
-        if os.path.isfile(script) and os.path.realpath(script) in self._sites:
+        if os.path.isfile(script) and os.path.realpath(script) in self._paths:
             sys.path_hooks.insert(0, _MainScript(script, self))
 
     def is_flagged(self, path: str) -> bool:
-        return os.path.basename(path) in self._names and os.path.realpath(path) in self._sites
+        return os.path.basename(path) in self._names and os.path.realpath(path) in self._paths
 
     def compile(self, source: bytes, path: str) -> CodeType:
-        tree = instrument(ast.parse(source, path), self._sites.get(os.path.realpath(path), []))
+        tree = instrument(ast.parse(source, path), path, self._sites)
         return compile(tree, path, "exec", dont_inherit=True)
 
 

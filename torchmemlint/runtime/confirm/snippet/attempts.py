@@ -76,7 +76,7 @@ class Attempts:
         probe = world.probe
         assert isinstance(probe, SnippetProbe)
         runtime = Runtime(world)
-        project = Project(runtime, self._resolver)
+        project = Project(runtime, entries.own.site, self._resolver)
         leads = entries.leads[way.entry.path]
         if leads is not entries.own:
             project.add(entries.own, is_main=False)

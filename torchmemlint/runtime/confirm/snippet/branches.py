@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
-from .leads import Leads, last_name, mentioned
+from ..switches import switches_in
+from ..syntax import last_name
+from .leads import Leads, mentioned
 
 _BACKWARD = frozenset({"backward", "manual_backward"})
 _CUTS = frozenset({"detach", "data", "item", "tolist"})
-_CUTS_IN_PLACE = ("detach_", "requires_grad", "requires_grad_")
 _EXITS = (ast.Raise, ast.Return, ast.Break, ast.Continue)
 
 
@@ -50,9 +51,9 @@ def _cuts(node: ast.AST) -> bool:
     """Whether it takes a value off its graph for good, unlike a block that only logs a detached copy."""
     if isinstance(node, ast.expr):
         return bool(_CUTS & mentioned(node))
+    if "detach_" in mentioned(node) or switches_in(node, "weights"):
+        return True
     for part in ast.walk(node):
-        if isinstance(part, ast.Attribute) and part.attr in _CUTS_IN_PLACE:
-            return True
         targets = part.targets if isinstance(part, ast.Assign) and _CUTS & mentioned(part.value) else ()
         if any(last_name(target) in mentioned(part) for target in targets):
             return True

@@ -7,11 +7,12 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
-from .leads import DEFINITIONS, mentioned, root_name
+from ..switches import switches_in
+from ..syntax import position, root_name
+from .leads import DEFINITIONS
 
 IMPORTS = (ast.Import, ast.ImportFrom)
 _BLOCKS = (ast.If, ast.With, ast.Try)
-_GRAD_MODE = frozenset({"set_grad_enabled"})
 
 
 def flattened(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
@@ -25,10 +26,7 @@ def flattened(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _is_probed(node: ast.stmt) -> bool:
-    return isinstance(node, ast.With) and (node.lineno, node.col_offset) == (
-        node.body[0].lineno,
-        node.body[0].col_offset,
-    )
+    return isinstance(node, ast.With) and position(node) == position(node.body[0])
 
 
 @cache
@@ -96,15 +94,14 @@ def cut(tree: ast.Module, seeds: list[ast.stmt], allowed: Callable[[ast.stmt], b
             names |= more
         return names
 
-    chosen = set(seeds)
+    chosen = {*seeds, *(node for node in candidates if switches_in(node, "mode"))}
     while True:
         headers = (header for node in _pruned(tree.body, chosen) for header in _headers(node))
         needed = closure(frozenset().union(*map(free_variables, (*chosen, *headers)))) & assigned
         more = {
             node
             for node in candidates
-            if node not in chosen
-            and (needed & (bound(node) | closure(_changed(node))) or _GRAD_MODE & mentioned(node))
+            if node not in chosen and needed & (bound(node) | closure(_changed(node)))
         }
         if not more:
             return _pruned(tree.body, {node for node in chosen if not isinstance(node, DEFINITIONS)})

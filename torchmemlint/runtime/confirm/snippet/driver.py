@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..instrument import COMPREHENSIONS, LOOPS
+from ..syntax import COMPREHENSIONS, LOOPS
 from .branches import trains
 from .calls import required
 from .cutting import IMPORTS, cut, flattened

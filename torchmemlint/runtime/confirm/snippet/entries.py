@@ -34,7 +34,7 @@ class Entry:
 class Entries:
     def __init__(self, variant: Variant, resolver: Any) -> None:
         site = variant.site
-        self.own = Leads(site.path, instrument(ast.parse(variant.text), [site]), site)
+        self.own = Leads(site.path, instrument(ast.parse(variant.text), site.path, [site]), site)
         self._calling = cache(lambda leads: list(_files_calling(leads, resolver)))
         self.leads = {leads.path: leads for leads in (self.own, *self._calling(self.own))}
 
@@ -67,7 +67,8 @@ def _files_calling(leads: Leads, resolver: Any) -> Iterator[Leads]:
     if not exported:
         return
     for path, content in _sources(resolver.project_root(leads.path, os.path.exists), resolver).items():
-        tree = parsed(path) if path != leads.path and any(it.encode() in content for it in exported) else None
+        may_call = path != leads.path and any(it.encode() in content for it in exported)
+        tree = parsed(path, leads.site) if may_call else None
         # A test calls with toy values, which would refute what the program does.
         if tree and not _is_a_test(tree) and (inherited := _names_taken(tree, leads.path, exported)):
             yield Leads(path, tree, leads.site, leads, inherited)

@@ -4,31 +4,20 @@ from __future__ import annotations
 
 import ast
 
-from .leads import last_name
+from ..switches import switches_in
+from ..syntax import last_name
 from .world import World
 
-FLAG, _FREEZE = "requires_grad", "requires_grad_"
-# Their first argument turns gradients on or off.
-SWITCHES = (_FREEZE, "set_grad_enabled", "inference_mode")
-_PLAIN_CALLS = (_FREEZE, "parameters", "eval", "train")
+_PLAIN_CALLS = ("requires_grad_", "parameters", "eval", "train")
 
 
 def may_choose_weights(statement: ast.AST) -> bool:
     """It freezes weights or thaws them, and not just all those of a module that it names."""
     if not isinstance(statement, ast.For | ast.If | ast.Assign | ast.Expr):
         return False
-    parts = list(ast.walk(statement))
-    return any(map(_is_a_switch, parts)) and not all(map(_is_plain, parts))
-
-
-def _is_a_switch(node: ast.AST) -> bool:
-    match node:
-        case ast.Attribute(attr=name, ctx=ast.Store()):
-            return name == FLAG
-        case ast.Call(ast.Attribute(attr=name), arguments, keywords) if name == _FREEZE:
-            # With no argument, it is nearly always an input that asks for gradients.
-            return bool(arguments or keywords)
-    return False
+    # With no setting, it is nearly always an input that asks for gradients.
+    is_a_switch = any(it.setting for it in switches_in(statement, "weights"))
+    return is_a_switch and not all(map(_is_plain, ast.walk(statement)))
 
 
 def _is_plain(node: ast.AST) -> bool:

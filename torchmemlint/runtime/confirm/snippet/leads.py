@@ -6,12 +6,11 @@ import ast
 from collections.abc import Iterator, Mapping
 from functools import cache
 from types import MappingProxyType
-from typing import Any
 
 from torch import Tensor, nn
 
-from ..instrument import COMPREHENSIONS, FUNCTIONS, LOOPS, position
-from ..plan import Position, Site
+from ..plan import Site
+from ..syntax import COMPREHENSIONS, FUNCTIONS, LOOPS, contains, last_name, position, root_name
 
 DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -52,16 +51,6 @@ def _reads(node: ast.AST) -> frozenset[tuple[str, bool]]:
                 reads.add((part.attr, getattr(owner, "id", "") in ("self", "cls", "super")))
             pending += ast.iter_child_nodes(part)
     return frozenset(reads)
-
-
-def root_name(node: ast.AST) -> str | None:
-    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return node.id if isinstance(node, ast.Name) else None
-
-
-def contains(node: Any, place: Position) -> bool:
-    return bool(position(node) <= place < (node.end_lineno, node.end_col_offset))
 
 
 class Leads:
@@ -192,10 +181,6 @@ class Leads:
         top_level = (node for node in self.tree.body if not isinstance(node, DEFINITIONS))
         others = (node for node in (*self.classes, *top_level) if node is not function)
         return function.name != "__init__" and not any(function.name in _called(node) for node in others)
-
-
-def last_name(target: ast.expr) -> str | None:
-    return target.id if isinstance(target, ast.Name) else getattr(target, "attr", None)
 
 
 def _outer_functions(

@@ -15,7 +15,8 @@ import tokenize
 import types
 from typing import Any
 
-from ..instrument import PROBES
+from ..instrument import PROBES, instrument
+from ..plan import Site
 from .cutting import IMPORTS, bound, flattened
 from .leads import DEFINITIONS, Leads
 from .rewrite import IMPORTER, RUNTIME, Rewriter, imported
@@ -43,13 +44,19 @@ _REPLACED_BUILTINS = ("open", "input", "exit", "quit", "breakpoint", "exec", "ev
 _HELPER_MODULE = "snippet_helper"
 
 
+def parsed(path: str, site: Site) -> ast.Module | None:
+    """With the probes for the site's conditions. A file that has none is parsed once for all sites."""
+    return _parsed(path, site if path in site.paths else None)
+
+
 @functools.cache
-def parsed(path: str) -> ast.Module | None:
+def _parsed(path: str, site: Site | None) -> ast.Module | None:
     try:
         with tokenize.open(path) as file:
-            return ast.parse(file.read(), path)
+            tree = ast.parse(file.read(), path)
     except (OSError, SyntaxError, ValueError, RecursionError):
         return None
+    return instrument(tree, path, [site]) if site else tree
 
 
 @functools.lru_cache(1024)
@@ -62,7 +69,8 @@ def _compiled(statement: ast.stmt, path: str, leads: Leads | None) -> types.Code
 
 
 class Project:
-    def __init__(self, runtime: Runtime, resolver: Any) -> None:
+    def __init__(self, runtime: Runtime, site: Site, resolver: Any) -> None:
+        self._site = site
         self.runtime = runtime
         self._resolver = resolver
         self._namespaces: dict[str, Namespace] = {}
@@ -91,7 +99,7 @@ class Project:
             path = resolver.find_relative(name, level, importer, exists)
         else:
             path = resolver.find_absolute(name, resolver.search_folders(importer, os.path.exists), exists)
-        if path and path not in self._namespaces and (tree := parsed(path)):
+        if path and path not in self._namespaces and (tree := parsed(path, self._site)):
             self._namespaces[path] = Namespace(self, path, tree, None)
         return _Module(self._namespaces[path]) if path in self._namespaces else None
 

@@ -6,11 +6,13 @@ import ast
 import copy
 from typing import Any
 
-from ..instrument import PROBES, placed, position
+from ..instrument import PROBES, placed
+from ..switches import switch_at
+from ..syntax import last_name, position, root_name
 from .branches import preference, trains
 from .cutting import bound
-from .freezing import FLAG, SWITCHES, may_choose_weights
-from .leads import Leads, last_name, mentioned, root_name
+from .freezing import may_choose_weights
+from .leads import Leads, mentioned
 from .world import SHORT_LOOP
 
 RUNTIME = "__snippet__"
@@ -122,13 +124,8 @@ class Rewriter(ast.NodeTransformer):
 
     def _truth(self, node: ast.AST) -> tuple[Any, ...] | None:
         """As `_decision`, for a switch's setting, or for a truth value that is kept for later."""
-        match node:
-            case ast.Assign([ast.Attribute(attr=name)], value) if name == FLAG:
-                self._switches.add(value)
-            case ast.keyword(name, value) if name == FLAG:
-                self._switches.add(value)
-            case ast.Call(function, arguments, keywords) if last_name(function) in SWITCHES:
-                self._switches.update([*arguments, *(it.value for it in keywords if it.arg)][:1])
+        if (switch := switch_at(node)) and switch.setting:
+            self._switches.add(switch.setting)
         if node in self._tested or isinstance(node, ast.Constant | ast.Starred):
             return None
         if node in self._switches:
