@@ -4,9 +4,9 @@ It frees no live tensor, so it cures no leak and does not lower the peak. It han
 driver, and the next step has to allocate them again.
 
 Calls between phases, every so many steps, or after an out-of-memory error are left alone. So are those in a
-loop or a function that takes no batches, and builds the optimizer that it steps. Several calls
-in a loop that has inner loops of steps, as in generating and then training, are suspects. So is a call in a
-loop that hands a loader to code that was not followed.
+loop whose every round builds the model that it trains. Several calls in a loop that has inner loops of steps,
+as in generating and then training, are suspects. So is a call in a loop that hands a loader to code that was
+not followed.
 
 ## Bad
 
@@ -52,7 +52,6 @@ from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.steps import body_of, during, is_loader, repetition
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Test, constant
-from torchmemlint.analysis.values.objects import Optimizer
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.findings import Fix
 from torchmemlint.rules.edits import Editor, Node
@@ -107,17 +106,18 @@ class EmptyCacheInLoop(Rule):
     def _is_in_every_step(self, site: Site, step: Loop) -> bool:
         updates = during(self.flow.trace.named("step"), step)
         is_a_step = step.over is not Over.CALLS or step.hook or updates
-        if (
-            step.over is not Over.LOADER
-            and updates
-            and all(_is_built_in(step, each.receiver) for each in updates)
-        ):
-            # Each round is a whole experiment.
+        if self._is_an_experiment(step):
             return False
         # A `while` around a `try` retries after an error.
         retries = step.source is None and any(hasattr(each, "handlers") for each in body_of(step))
         is_unconditional = all(self._asks_for_a_gpu(guard.test) for guard in site.conditions(step))
         return bool(is_a_step) and is_unconditional and not retries and self.flow.is_own(site)
+
+    def _is_an_experiment(self, step: Loop) -> bool:
+        """Each round builds the model that it trains."""
+        models = [call.callee for call in self.flow.steps.models_run_in(step)]
+        is_fresh = all(step.spans(home.born) for model in models for home in model.homes())
+        return bool(models) and is_fresh and self.flow.steps.trains(step)
 
     def _hands_on_a_loader(self, step: Loop) -> bool:
         """To code that was not followed, as an epoch's loop does."""
@@ -140,14 +140,6 @@ class EmptyCacheInLoop(Rule):
             if not is_short or self.flow.steps.calls_in(frame.start, frame.end):
                 break
         return None
-
-
-def _is_built_in(loop: Loop, optimizer: Value | None) -> bool:
-    return (
-        optimizer is not None
-        and isinstance(optimizer.subject, Optimizer)
-        and loop.spans(optimizer.subject.born)
-    )
 
 
 def _remove(editor: Editor, call: Node, statement: Node) -> Fix | None:
