@@ -30,20 +30,26 @@ COLLECTIONS: dict[str, Literal["list", "tuple"]] = {
     "builtins.set": "list",
     "builtins.sorted": "list",
     "builtins.frozenset": "tuple",
+    "collections.UserList": "list",
     "collections.deque": "list",
     "queue.Queue": "list",
     "queue.LifoQueue": "list",
     "queue.PriorityQueue": "list",
     "queue.SimpleQueue": "list",
 }
+# Those that leave the items in their order.
+ORDERED = words("builtins.list builtins.tuple collections.UserList collections.deque")
+MAPPINGS = words(
+    """builtins.dict collections.ChainMap collections.Counter collections.OrderedDict collections.UserDict
+    collections.defaultdict"""
+)
 # The kind of container that a subclass of each of these is.
 BASES: dict[str, Literal["list", "dict"]] = {
-    **dict.fromkeys(words("builtins.list builtins.set collections.deque collections.UserList"), "list"),
-    **dict.fromkeys(words("builtins.dict collections.OrderedDict collections.UserDict"), "dict"),
+    **{path: "list" for path, kind in COLLECTIONS.items() if kind == "list"},
+    **dict.fromkeys(MAPPINGS, "dict"),
 }
-# Those that leave the items in their order.
-ORDERED = words("builtins.list builtins.tuple collections.deque")
-MAPPINGS = words("builtins.dict collections.ChainMap collections.OrderedDict collections.Counter")
+# These have that container in their attribute `data`.
+WRAPPING_BASES = words("collections.UserDict collections.UserList")
 
 ADDS_ONE = words("append appendleft add insert put put_nowait")
 ADDS_MANY = words("extend extendleft")

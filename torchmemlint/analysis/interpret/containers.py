@@ -156,7 +156,7 @@ def call_method(m: Machine, container: Container, name: str, arguments: Argument
         heap.store(m, container, first, second, node)
     elif name == "__getitem__" and first:
         return heap.load(m, container, first, node)
-    elif name == "update":
+    elif name in ("update", "subtract"):
         update(m, container, arguments, node)
     elif name == "clear":
         heap.drop_all(m, container, node)

@@ -9,14 +9,7 @@ from torchmemlint.analysis.interpret import managers, objects
 from torchmemlint.analysis.interpret.machine import Machine, Wrapping
 from torchmemlint.analysis.values.base import Link, Value
 from torchmemlint.analysis.values.data import Arguments, Const, Unknown, leaves
-from torchmemlint.analysis.values.objects import (
-    External,
-    Function,
-    Generator,
-    Instance,
-    Native,
-    Switch,
-)
+from torchmemlint.analysis.values.objects import External, Function, Generator, Instance, Native, Switch
 from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 from torchmemlint.knowledge.python import DISPATCHERS
 from torchmemlint.project.trees import last_name

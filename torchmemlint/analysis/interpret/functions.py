@@ -20,13 +20,7 @@ from torchmemlint.analysis.values.data import (
     integer,
 )
 from torchmemlint.analysis.values.entries import Entries
-from torchmemlint.analysis.values.objects import (
-    Container,
-    Function,
-    Generator,
-    Instance,
-    Network,
-)
+from torchmemlint.analysis.values.objects import Container, Function, Generator, Instance, Network
 from torchmemlint.knowledge import torch_layers
 from torchmemlint.knowledge.libraries import BACKWARD_METHODS, find_hook
 from torchmemlint.knowledge.python import CACHES
@@ -190,7 +184,7 @@ def follow(
 ) -> Frame:
     scope, site, outer = function.scope, m.here(node), m.context
     frame = Frame(scope, function.closure, site, function.receiver, site.time, is_hook=is_hook)
-    frame.is_static = _is_static(m, function, node)
+    frame.is_static = _is_static(m, node)
     if not frame.is_static:
         m.trace.exposures += arguments.values()
     m.trace.frames.append(frame)
@@ -257,7 +251,7 @@ def _result(m: Machine, returns: list[tuple[Site, Value]], outer: Context, node:
     return m.join([value for _, value in returns], node)
 
 
-def _is_static(m: Machine, function: Function, node: ast.AST) -> bool:
+def _is_static(m: Machine, node: ast.AST) -> bool:
     """A method of `self`, and whatever is passed in, may be another in another run."""
     callee = getattr(node, "func", None)
     while isinstance(callee, ast.Attribute):
@@ -289,7 +283,7 @@ def bind(m: Machine, function: Function, arguments: Arguments) -> None:
         elif parameter.arg in keywords:
             value = keywords.pop(parameter.arg)
         elif spread:
-            value = Member(m.here(parameter), spread, parameter.arg) if not spread.is_object else spread
+            value = spread_to(m, spread, parameter.arg, parameter)
         elif parameter in defaults:
             value = _default(m, function, defaults[parameter])
         else:
@@ -303,6 +297,11 @@ def bind(m: Machine, function: Function, arguments: Arguments) -> None:
         spread = arguments.double_starred
         rest_named = spread and heap.member(m, spread, ANY, node, may_change=False)
         names.store(m, signature.kwarg.arg, _with(named, rest_named), node)
+
+
+def spread_to(m: Machine, spread: Value, parameter: str, node: ast.AST) -> Value:
+    """What a parameter gets of a `*` or `**` whose entries are not known one by one."""
+    return spread if spread.is_object else Member(m.here(node), spread, parameter)
 
 
 def _with(container: Container, more: Value | None) -> Container:

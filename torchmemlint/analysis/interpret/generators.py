@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from torchmemlint.analysis.interpret import functions
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.values.base import Frame, Site, Value
-from torchmemlint.analysis.values.data import Unknown
+from torchmemlint.analysis.values.data import Const, Unknown
 from torchmemlint.analysis.values.objects import Function, Generator
 from torchmemlint.project.uses import uses_of
 
@@ -21,6 +21,20 @@ def run(m: Machine, generator: Generator, node: ast.AST) -> list[tuple[Site, Val
         m.escape(generator, node)
         return []
     return functions.follow(m, function, generator.arguments, generator.site.node).yields
+
+
+def suspend(m: Machine, generator: Generator, yields: list[tuple[Site, Value]], node: ast.AST) -> None:
+    """While it waits in a `with` block, its consumer has that block's grad mode. A decorator's is undone."""
+    function = generator.callee
+    assert isinstance(function, Function)
+    now = m.here(node).grad
+    is_decorated = function.scope.decorators and m.wrapping(function).mode
+    if not is_decorated and any(site.grad is not now for site, _ in yields):
+        m.set(m.grad, mode_at(m, yields, node), m.clock)
+
+
+def mode_at(m: Machine, yields: list[tuple[Site, Value]], node: ast.AST) -> Value:
+    return m.join([m.plain(node) if site.grad is None else Const(site.grad) for site, _ in yields], node)
 
 
 def send(m: Machine, generator: Generator, value: Value, node: ast.AST) -> Value:

@@ -33,13 +33,7 @@ from torchmemlint.analysis.values.data import (
     leaves,
 )
 from torchmemlint.analysis.values.entries import SHORT_WINDOW, Addition, Entries, Window, is_earlier_rounds
-from torchmemlint.analysis.values.objects import (
-    Container,
-    ContainerKind,
-    Instance,
-    Network,
-    streams_in,
-)
+from torchmemlint.analysis.values.objects import Container, ContainerKind, Instance, Network, streams_in
 from torchmemlint.analysis.values.trace import Drop
 from torchmemlint.knowledge.torch_operations import ZEROS, Effect
 from torchmemlint.project.work import reachable, spend
@@ -89,7 +83,8 @@ def open_with(container: Container, entries: Value) -> None:
 
 def copy(m: Machine, source: Container, kind: ContainerKind, node: ast.AST) -> Container:
     made = allocate(m, kind, {key: _read(m, source, source.cells[key]) for key in source.known_keys()}, node)
-    made.count, made.fields, made.unknown_keys = source.count, source.fields, source.unknown_keys
+    made.count, made.unknown_keys = source.count, source.unknown_keys
+    made.fields, made.cls = source.fields, source.cls
     if not source.is_exact:
         open_with(made, _rest(m, source, node))
     if source.fetched_from or not source.is_exact:
@@ -295,7 +290,7 @@ def _first_use(
     if objects:
         value = m.join(objects, node)
     elif container.default is not None and not (key is ANY and others):
-        value = _made_by_default(m, container, node)
+        value = made_on_first_use(m, container, container.default, node)
     elif loop and container.born < loop.start and (default or others or _is_updated(m, container)):
         value = default or (m.join(others, node) if others else Const(0))
         adopt(container, value)
@@ -314,16 +309,15 @@ def _is_updated(m: Machine, container: Container) -> bool:
     return container.is_replaced or container.is_counter or is_assigned_to
 
 
-def _made_by_default(m: Machine, container: Container, node: ast.AST) -> Value:
-    assert container.default is not None
+def made_on_first_use(m: Machine, holder: Value, factory: Value, node: ast.AST) -> Value:
     loop = m.context.loop
-    is_older = loop is not None and container.born <= loop.start
+    is_older = loop is not None and holder.born <= loop.start
     with m.aside(m.frame) if is_older else nullcontext():
         start = m.clock
-        made = m.call(container.default, Arguments(), node)
+        made = m.call(factory, Arguments(), node)
         if type(made) is Instance:
             m.finish_construction(made)
-        adopt(container, made, range(start, m.clock + 1))
+        adopt(holder, made, range(start, m.clock + 1))
     return made
 
 

@@ -14,6 +14,7 @@ from torchmemlint.analysis.values.objects import (
     Container,
     External,
     Function,
+    Instance,
     Lazy,
     Native,
     Partial,
@@ -21,6 +22,7 @@ from torchmemlint.analysis.values.objects import (
 )
 from torchmemlint.knowledge.libraries import library_of
 
+_THREAD = "threading.Thread"
 _POOL = "concurrent.futures.ThreadPoolExecutor"
 # Containers of tensors seldom nest deeper, and one may hold itself.
 _DEEPEST_TREE = 4
@@ -41,7 +43,7 @@ def call(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | 
             return _map(m, function, sources, lambda row: Arguments(list(row)), node)
         case "itertools.starmap", [function, rows]:
             return _map(m, function, [rows], lambda row: loops.spread(m, row[0], node), node)
-        case "threading.Thread", _ if isinstance(target := arguments.get(1, "target"), Function):
+        case _ if path == _THREAD and (target := arguments.get(1, "target")):
             return _thread(m, target, arguments, node)
         case "torch.vmap" | "torch.func.vmap", [function, *_]:
             return function
@@ -61,14 +63,32 @@ def _in_pool(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Valu
     return objects.with_methods(m, {"result": get}, node)
 
 
-def _thread(m: Machine, target: Function, arguments: Arguments, node: ast.AST) -> Value | None:
-    """It does its work when it is started, unless it waits in a loop for what other threads give it."""
-    given = loops.elements(m, row, node) if (row := arguments.get(3, "args")) else []
-    waits = any(isinstance(each, ast.While) for each in target.scope.uses.loops)
-    if waits or given is None or arguments.get(4, "kwargs"):
+def _thread(m: Machine, target: Value, arguments: Arguments, node: ast.AST) -> Value | None:
+    given = loops.spread(m, row, node) if (row := arguments.get(3, "args")) else Arguments()
+    named = arguments.get(4, "kwargs")
+    if isinstance(named, Container) and named.is_exact:
+        given.keywords = {str(key): each for key, each in heap.load_known(m, named, node).items()}
+    elif named:
         return None
-    start = Partial(m.here(node), _in_a_thread(m, target, node), Arguments(given))
-    return objects.with_methods(m, {"start": start}, node)
+    start = _starter(m, target, given, node)
+    return start and objects.with_methods(m, {"start": start}, node)
+
+
+def starter_of(m: Machine, thread: Value, node: ast.AST) -> Value | None:
+    """The `start` of a subclass of `Thread`."""
+    if not (isinstance(thread, Instance) and _THREAD in thread.ancestry.external):
+        return None
+    run = objects.known_attribute(m, thread, "run", node)
+    return run and _starter(m, run, Arguments(), node)
+
+
+def _starter(m: Machine, target: Value, arguments: Arguments, node: ast.AST) -> Value | None:
+    """A thread does its work when it is started, unless it waits in a loop for what others give it."""
+    if isinstance(target, Function) and any(isinstance(each, ast.While) for each in target.scope.uses.loops):
+        return None
+    if not target.is_object or arguments.starred:
+        return None
+    return Partial(m.here(node), _in_a_thread(m, target, node), arguments)
 
 
 def _in_a_thread(m: Machine, function: Value, node: ast.AST) -> Value:

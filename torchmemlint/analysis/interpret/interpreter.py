@@ -124,19 +124,25 @@ class Interpreter(Machine):
             return External(f"{owner.path}.{name}")
         if isinstance(owner, Namespace):
             return names.member_of_namespace(self, owner, name, node)
-        if isinstance(owner, Container) and name in owner.fields:
-            return heap.load(self, owner, Const(owner.fields.index(name)), node)
+        if name == "__class__" and isinstance(owner, Container | Instance):
+            return self.call(External("builtins.type"), Arguments([owner]), node)
+        if known := self._known_attribute(owner, name, node):
+            return known
         if isinstance(owner, Container) or (isinstance(owner, RecordType | Class) and name == "_make"):
             method = Native(lambda given, at: self.call_method(owner, name, given.after(1), at))
             return Partial(self.here(node), method, Arguments([owner]))
-        return self._known_attribute(owner, name, node) or self._unknown_attribute(owner, name, node)
+        return self._unknown_attribute(owner, name, node)
 
     def _known_attribute(self, owner: Value, name: str, node: ast.AST) -> Value | None:
         if isinstance(owner, Instance):
-            return objects.known_attribute(self, owner, name, node)
+            known = objects.known_attribute(self, owner, name, node)
+            return known or objects.missing_attribute(self, owner, name, node)
         if isinstance(owner, Super):
             return objects.of_super(self, owner, name, node)
-        if isinstance(owner, Class) and (found := objects.find(self, owner, name, node)):
+        if isinstance(owner, Container) and name in owner.fields:
+            return heap.load(self, owner, Const(owner.fields.index(name)), node)
+        cls = owner.cls if isinstance(owner, Container) else owner
+        if isinstance(cls, Class) and (found := objects.find(self, cls, name, node)):
             return objects.bound(self, found, owner, node)
         return None
 
@@ -214,9 +220,9 @@ class Interpreter(Machine):
             return self._for_each(receiver, lambda leaf: self.call_method(leaf, name, arguments, node), node)
         if not receiver.is_object:
             return opaque.call_method(self, receiver, name, arguments, node)
-        if isinstance(receiver, External | Namespace):
+        if isinstance(receiver, External | Namespace) or name == "__class__":
             return self.call(self.attribute(receiver, name, node), arguments, node)
-        if isinstance(receiver, Container):
+        if isinstance(receiver, Container) and not self._known_attribute(receiver, name, node):
             return containers.call_method(self, receiver, name, arguments, node)
         if isinstance(receiver, RecordType | Class) and name == "_make" and (row := arguments.get(0)):
             return self.call(receiver, loops.spread(self, row, node), node)
@@ -248,6 +254,12 @@ class Interpreter(Machine):
                 return networks.result_of(self, networks.begin_call(self, receiver, arguments, node), node)
             if (result := networks.call_method(self, receiver, name, arguments, node)) is not None:
                 return result
+        if name == "start" and (start := higher_order.starter_of(self, receiver, node)):
+            return self.call(start, arguments, node)
+        if name == "__setattr__":
+            return self.call(External("builtins.object.__setattr__"), arguments.behind(receiver), node)
+        if isinstance(receiver, Instance) and name == "__init__":
+            objects.construct_base(self, receiver, arguments, node)
         if isinstance(receiver, Instance) and receiver.storage and name in python.CONTAINER_METHODS:
             return containers.call_method(self, receiver.storage, name, arguments, node)
         if isinstance(receiver, Stream | Optimizer | Switch) and name not in ("__next__", "next"):

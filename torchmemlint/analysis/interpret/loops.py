@@ -101,9 +101,13 @@ def iterate(m: Machine, source: Value, node: ast.AST, run_round: Callable[[Value
         return
     with repeating(m, node, over(source), source) as loop:
         loop.count = len(values) if values is not None else count(source)
+        grad = m.grad.value
         item = m.item_of(source, node, loop)
+        is_switched = m.grad.value is not grad
         loop.items.append(item)
         run_round(item)
+    if is_switched:
+        m.set(m.grad, grad, m.clock)
 
 
 def _can_unroll(m: Machine, node: ast.AST, values: list[Value]) -> bool:
@@ -381,6 +385,8 @@ def _item_of_stream(m: Machine, stream: Stream, node: ast.AST, loop: Loop | None
 def _item_of_generator(m: Machine, generator: Generator, node: ast.AST, loop: Loop | None) -> Value:
     """The generator runs inside the round that takes its item, and its own loop counts as that one."""
     yields = generators.run(m, generator, node)
+    if loop or generator.site.statement is not m.statement:
+        generators.suspend(m, generator, yields, node)
     for site, _ in yields if loop else ():
         for inner in site.loops():
             if inner is loop or loop is None:

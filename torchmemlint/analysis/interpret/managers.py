@@ -5,26 +5,11 @@ from __future__ import annotations
 import ast
 from contextlib import ExitStack
 
-from torchmemlint.analysis.interpret import (
-    generators,
-    objects,
-    torch_calls,
-)
+from torchmemlint.analysis.interpret import generators, objects, torch_calls
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.values.base import Value
-from torchmemlint.analysis.values.data import (
-    Arguments,
-    Choice,
-    Const,
-    Result,
-    Unknown,
-    leaves,
-)
-from torchmemlint.analysis.values.objects import (
-    Generator,
-    Instance,
-    Switch,
-)
+from torchmemlint.analysis.values.data import Arguments, Choice, Const, Result, Unknown, leaves
+from torchmemlint.analysis.values.objects import Generator, Instance, Switch
 from torchmemlint.knowledge import conventions
 from torchmemlint.project.trees import last_name
 
@@ -48,10 +33,8 @@ def enter(m: Machine, manager: Value, node: ast.expr, leaving: ExitStack) -> Val
         mode = _mode_chosen(m, manager, node)
     elif isinstance(manager, Generator):
         yields = generators.enter(m, manager, node, leaving)
-        modes: list[Value] = [
-            Const(site.grad) if site.grad is not None else m.plain(node) for site, _ in yields
-        ]
-        entered, mode = (yields[0][1], m.join(modes, node)) if yields else (Unknown(m.here(node)), None)
+        entered = yields[0][1] if yields else Unknown(m.here(node))
+        mode = generators.mode_at(m, yields, node) if yields else None
     elif isinstance(manager, Instance) and (method := objects.known_attribute(m, manager, "__enter__", node)):
         entered, mode = m.call(method, Arguments(), node), m.grad.value
         if finish := objects.known_attribute(m, manager, "__exit__", node):

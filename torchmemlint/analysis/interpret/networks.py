@@ -271,10 +271,8 @@ def call_method(m: Machine, module: Value, name: str, arguments: Arguments, node
         )
         return Stream(m.here(node), "enumerate", (parts,), Over.PARTS) if name.startswith("named_") else parts
     if name == "get_submodule":
-        part = heap.member(m, module, (name, constant(arguments.get(0, "target"))), node, may_change=False)
         module.take_role(Role.MODULE)
-        part.take_role(Role.MODULE)
-        return part
+        return _submodule(m, module, constant(arguments.get(0, "target")), node)
     if name in ("eval", "train") and _takes_a_mode(name, arguments):
         module.take_role(Role.MODULE)
         set_state(m, module, TRAINING, Const(False) if name == "eval" else first or Const(True), node)
@@ -304,6 +302,16 @@ def call_method(m: Machine, module: Value, name: str, arguments: Arguments, node
         m.call(first, Arguments([m.item_of(parts, node)]), node)
     elif name not in layers.QUIET_METHODS:
         return None
+    return module
+
+
+def _submodule(m: Machine, module: Value, path: object, node: ast.AST) -> Value:
+    for name in path.split(".") if isinstance(path, str) else [path]:
+        numbered = {str(position): each for position, each in enumerate(layers_in(module))}
+        if isinstance(module, Network):
+            m.finish_construction(module)
+        module = numbered.get(str(name)) or heap.member(m, module, name, node, may_change=False)
+        module.take_role(Role.MODULE)
     return module
 
 

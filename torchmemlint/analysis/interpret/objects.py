@@ -77,7 +77,7 @@ def bound(m: Machine, value: Value, owner: Value, node: ast.AST) -> Value:
         return value
     decorators = value.scope.decorators
     if "classmethod" in decorators:
-        return Function(value.scope, value.closure, getattr(owner, "cls", owner))
+        return Function(value.scope, value.closure, getattr(owner, "cls", None) or owner)
     if isinstance(owner, Class):
         return value
     method = Function(value.scope, value.closure, owner)
@@ -91,18 +91,18 @@ def instantiate(m: Machine, cls: Class, arguments: Arguments, node: ast.AST) -> 
     constructor = find(m, cls, "__init__", node)
     if constructor is None and (fields := fields_of(known)):
         return _record(m, cls, fields, arguments, node)
-    methods = {each.name for base in known.classes for each in base.scope.children}
-    is_bare = methods.isdisjoint({"__setitem__", "__getattr__"}) and all(
-        name.startswith("__") for name in methods
-    )
-    if constructor is None and is_bare and any(path in python.MAPPINGS for path in known.external):
+    if constructor is None and _is_just_a_dict(known):
         return m.call(External("builtins.dict"), arguments, node)
     given = tuple(each for each in arguments.values() if type(each) is not Const)
     instance = Network(m.here(node), cls) if known.is_network else Instance(m.here(node), cls)
     if isinstance(instance, Network):
         m.note("build", node, arguments, instance)
-    _add_storage(m, instance, known, given, node)
+    # Until its base class's constructor has run, it may hold anything that it is given.
+    if base := _container_base(instance):
+        first = [Unknown(m.here(node), given, Link.MAYBE)] if given else []
+        _set_storage(m, instance, heap.some_of(m, python.BASES[base], first, node), node)
     if not isinstance(constructor, Function):
+        construct_base(m, instance, arguments, node)
         instance.parents = given
         if any(map(python.is_exception, known.external)):
             heap.store_at(m, instance, "args", heap.sequence(m, "tuple", given, node), node)
@@ -110,6 +110,14 @@ def instantiate(m: Machine, cls: Class, arguments: Arguments, node: ast.AST) -> 
     method = Function(constructor.scope, constructor.closure, instance)
     _construct(m, instance, lambda: m.call(method, arguments, node), arguments)
     return instance
+
+
+def _is_just_a_dict(known: Ancestry) -> bool:
+    members = {name for each in known.classes for name in each.scope.locals}
+    methods = (method.name for each in known.classes for method in each.scope.children)
+    if members & {"__setitem__", "__getattr__"} or not all(name.startswith("__") for name in methods):
+        return False
+    return any(path in python.MAPPINGS for path in known.external)
 
 
 def with_methods(m: Machine, methods: Mapping[str, Value], node: ast.AST) -> Instance:
@@ -140,14 +148,23 @@ def _may_add_hooks(cls: Class, arguments: Arguments) -> bool:
     return "register_forward_hook" in cls.scope.module.called and any(type(each) is Network for each in homes)
 
 
-def _add_storage(
-    m: Machine, instance: Instance, known: Ancestry, given: tuple[Value, ...], node: ast.AST
-) -> None:
-    for path in known.external:
-        if path in python.BASES:
-            first = [Unknown(m.here(node), given, Link.MAYBE)] if given else []
-            instance.storage = heap.some_of(m, python.BASES[path], first, node)
-            heap.store_at(m, instance, _STORAGE, instance.storage, node)
+def _container_base(instance: Instance) -> str | None:
+    return next((path for path in instance.ancestry.external if path in python.BASES), None)
+
+
+def construct_base(m: Machine, instance: Instance, arguments: Arguments, node: ast.AST) -> None:
+    """`super().__init__(...)`, if that makes a container."""
+    base = _container_base(instance)
+    if base and isinstance(storage := m.call(External(base), arguments, node), Container):
+        storage.is_exact = False
+        if base in python.WRAPPING_BASES:
+            heap.store_at(m, instance, "data", storage, node)
+        _set_storage(m, instance, storage, node)
+
+
+def _set_storage(m: Machine, instance: Instance, storage: Container, node: ast.AST) -> None:
+    instance.storage = storage
+    heap.store_at(m, instance, _STORAGE, storage, node)
 
 
 def _setter(m: Machine, instance: Instance, name: str) -> Function | None:
@@ -172,7 +189,8 @@ def _record(
 ) -> Value:
     """A dataclass or a named tuple."""
     if "typing.NamedTuple" in ancestry(m, cls).external:
-        return named_tuple(m, RecordType(tuple(fields)), arguments, node)
+        return named_tuple(m, RecordType(tuple(fields), cls), arguments, node)
+    spread = arguments.starred or arguments.double_starred
     instance = Instance(m.here(node), cls, tuple(filter(None, (arguments.starred, arguments.double_starred))))
     given = {**dict(zip(fields, arguments.positional, strict=False)), **arguments.keywords}
     for name, default in fields.items():
@@ -181,6 +199,8 @@ def _record(
             with m.aside(cls.body):
                 factory = m.evaluate(factories[0])
             given[name] = m.call(factory, Arguments(), node)
+        elif name not in given and spread and not default:
+            given[name] = functions.spread_to(m, spread, name, node)
     for name, value in given.items():
         set_attribute(m, instance, name, value, node)
     if after := find(m, cls, "__post_init__", node):
@@ -191,11 +211,14 @@ def _record(
 
 def named_tuple(m: Machine, kind: RecordType, arguments: Arguments, node: ast.AST) -> Container:
     spread = arguments.starred or arguments.double_starred
-    values = [
-        arguments.get(position, name) or spread or Const(None) for position, name in enumerate(kind.fields)
-    ]
+    values = []
+    for position, name in enumerate(kind.fields):
+        value = arguments.get(position, name) or spread
+        if value is None and kind.cls:
+            value = find(m, kind.cls, name, node)
+        values.append(value or Const(None))
     record = heap.sequence(m, "tuple", values, node)
-    record.fields = kind.fields
+    record.fields, record.cls = kind.fields, kind.cls
     return record
 
 
@@ -205,7 +228,10 @@ def known_attribute(m: Machine, instance: Instance, name: str, node: ast.AST) ->
     cell = instance.cells.get(name)
     if cell is None or cell.value is None:
         inherited = instance.cls and find(m, instance.cls, name, node)
-        if isinstance(inherited, Function):
+        if isinstance(inherited, Function) and "cached_property" in inherited.scope.decorators:
+            getter = Function(inherited.scope, inherited.closure, instance)
+            inherited = heap.made_on_first_use(m, instance, getter, node)
+        elif isinstance(inherited, Function):
             return bound(m, inherited, instance, node)
         if inherited is None and instance.is_entry:
             _prepare(m, instance, name, node)
@@ -262,22 +288,47 @@ def _prepare(m: Machine, instance: Instance, name: str, node: ast.AST) -> None:
                 return
 
 
+def _intercept(m: Machine, owner: Value, hook: str, given: list[Value], node: ast.AST) -> Value | None:
+    """Run `__getattr__` or `__setattr__`. A base class that is not in sight may get round them."""
+    if type(owner) is not Instance or not owner.cls or owner.is_entry:
+        return None
+    m.finish_construction(owner)
+    if not all(path in python.BASES for path in owner.ancestry.external):
+        return None
+    match find(m, owner.cls, hook, node):
+        case Function(scope=scope, closure=closure):
+            return functions.call(m, Function(scope, closure, owner), Arguments(given), node)
+        case External() as method:
+            return m.call(method, Arguments([owner, *given]), node)
+    return None
+
+
+def missing_attribute(m: Machine, owner: Instance, name: str, node: ast.AST) -> Value | None:
+    """What `__getattr__` gives. Any entry of a dict would say less than the attribute's name does."""
+    if name == "__dict__" or (owner.storage and name not in owner.storage.cells):
+        return None
+    return _intercept(m, owner, "__getattr__", [Const(name)], node)
+
+
 def set_attribute(m: Machine, owner: Value, name: str, value: Value, node: ast.AST) -> None:
+    names.hint(name, value)
+    if not _intercept(m, owner.subject, "__setattr__", [Const(name), value], node):
+        store_attribute(m, owner, name, value, node)
+
+
+def store_attribute(m: Machine, owner: Value, name: str, value: Value, node: ast.AST) -> None:
+    """`object.__setattr__`."""
     home = owner.subject
     if isinstance(home, Instance):
         m.finish_construction(home)
         if (setter := _setter(m, home, name)) and functions.can_follow(m, setter.scope):
             m.call(setter, Arguments([value]), node)
             return
-        if (
-            name not in home.cells
-            and home.cls
-            and not isinstance(default := find(m, home.cls, name, node), Function)
-        ):
-            home.cells[name] = Cell(home, name, default, home.born)
+        if name not in home.cells and home.cls:
+            default = find(m, home.cls, name, node)
+            heap.cell_of(home, name).value = None if isinstance(default, Function) else default
     if value.subject.home is None and value.subject is not home and type(value) is not Const:
         value.subject.home = home
-    names.hint(name, value)
     cell = heap.cell_of(home, name)
     cell.is_buffer |= isinstance(home, Network) and value.is_tensor and m.frame.scope.name == "__init__"
     heap.store_at(m, home, name, value, node)

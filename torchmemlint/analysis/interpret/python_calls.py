@@ -62,16 +62,14 @@ def call(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | 
     first = next(iter(arguments.values()), None)
     if path in python.COLLECTIONS:
         return _collection(m, path, first, arguments, node)
-    if path in python.MAPPINGS or path == "collections.defaultdict":
+    if path in python.MAPPINGS:
         return _mapping(m, path, arguments, node)
     if path in _HANDLERS and (result := _HANDLERS[path](m, first or Const(None), arguments, node)):
         return result
-    if (
-        isinstance(first, Container)
-        and path.removesuffix(f".{name}") in python.BASES
-        and path not in _HANDLERS
-    ):
-        return containers.call_method(m, first, name, arguments.after(1), node)
+    if path.removesuffix(f".{name}") in python.BASES and path not in _HANDLERS:
+        owner = first.storage if isinstance(first, Instance) else first
+        if isinstance(owner, Container) and name != "__init__":
+            return containers.call_method(m, owner, name, arguments.after(1), node)
     if package == "operator" and (result := _operator(m, name, arguments, node)):
         return result
     if name in python.PASSES_ITEMS and first and package != "torch":
@@ -404,6 +402,20 @@ def _set_attribute(m: Machine, first: Value, arguments: Arguments, node: ast.AST
     return None
 
 
+@_handles("builtins.object.__setattr__")
+def _store_attribute(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value | None:
+    match arguments.positional:
+        case [Instance(), Const(value=str() as name), value]:
+            objects.store_attribute(m, first, name, value, node)
+            return Const(None)
+    return None
+
+
+@_handles("typing.cast")
+def _cast(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value | None:
+    return arguments.get(1, "val")
+
+
 @_handles("hasattr")
 def _has_attribute(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
     if constant(arguments.get(1)) in ("item", "detach", "grad_fn", "requires_grad", "cpu", "numpy"):
@@ -421,7 +433,7 @@ def _vars(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Valu
 @_handles("type")
 def _type(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value | None:
     if isinstance(first, Container):
-        return RecordType(first.fields) if first.fields else External(f"builtins.{first.kind}")
+        return RecordType(first.fields, first.cls) if first.fields else External(f"builtins.{first.kind}")
     if not first.is_object:
         return m.plain(node, first, name="type")
     return first.cls if isinstance(first, Instance) else None

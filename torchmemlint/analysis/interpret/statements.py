@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -61,7 +61,7 @@ def assign(m: Machine, target: ast.expr, value: Value) -> None:
     elif isinstance(target, ast.Subscript):
         operators.store_subscript(m, m.evaluate(target.value), m.evaluate(target.slice), value, target)
     elif isinstance(target, ast.Tuple | ast.List):
-        for each, part in zip(target.elts, _unpack(m, value, target), strict=True):
+        for each, part in zip(target.elts, _unpack(m, value, target.elts, target), strict=True):
             assign(m, each.value if isinstance(each, ast.Starred) else each, part)
 
 
@@ -84,13 +84,13 @@ def _store_attribute(m: Machine, owner: Value, target: ast.Attribute, value: Val
                 objects.set_attribute(m, leaf, target.attr, value, target)
 
 
-def _unpack(m: Machine, value: Value, target: ast.Tuple | ast.List) -> list[Value]:
-    size = len(target.elts)
-    star = next(
-        (position for position, each in enumerate(target.elts) if isinstance(each, ast.Starred)), size
-    )
+def _unpack(m: Machine, value: Value, row: Sequence[ast.AST], target: ast.AST) -> list[Value]:
+    """What each of a row of targets or patterns gets."""
+    size = len(row)
+    stars = (position for position, each in enumerate(row) if isinstance(each, ast.Starred | ast.MatchStar))
+    star = next(stars, size)
     fitting = [each for each in objects_among(value) if star < size or loops.count(each) in (None, size)]
-    if rows := [_unpack(m, each, target) for each in fitting]:
+    if rows := [_unpack(m, each, row, target) for each in fitting]:
         return [m.join(list(column), target) for column in zip(*rows, strict=True)]
     value = containers.drained(m, value, target) if star < size else value
     known = loops.elements(m, value, target) if value.is_object else None
@@ -233,8 +233,10 @@ def _capture(m: Machine, pattern: ast.pattern, value: Value) -> None:
     match pattern:
         case ast.MatchMapping(keys) if isinstance(value, Container):
             parts = [heap.load(m, value, m.evaluate(key), pattern) for key in keys]
-        case ast.MatchClass(patterns=[], kwd_attrs=attributes):
-            parts = [m.attribute(value, name, pattern) for name in attributes]
+        case ast.MatchSequence(patterns):
+            parts = _unpack(m, value, patterns, pattern)
+        case ast.MatchClass(cls, patterns, attributes) if len(patterns) <= len(fields := _fields(m, cls)):
+            parts = [m.attribute(value, name, pattern) for name in (*fields[: len(patterns)], *attributes)]
         case ast.MatchAs() | ast.MatchOr():
             parts = [value]
         case _:
@@ -244,6 +246,11 @@ def _capture(m: Machine, pattern: ast.pattern, value: Value) -> None:
         _capture(m, each, part or Unknown(m.here(pattern), (value,), Link.MAYBE))
     if name := getattr(pattern, "name", None):
         names.store(m, name, m.refine(value), pattern)
+
+
+def _fields(m: Machine, node: ast.expr) -> list[str]:
+    cls = m.evaluate(node)
+    return list(objects.fields_of(objects.ancestry(m, cls))) if isinstance(cls, Class) else []
 
 
 def _fits(m: Machine, subject: Value, case: ast.match_case) -> Value:

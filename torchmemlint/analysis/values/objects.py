@@ -26,7 +26,9 @@ class Container(Object):
     # Its cells are all that it holds.
     is_exact = True
     count: int | None = None
+    # Those of a named tuple.
     fields: tuple[str, ...] = ()
+    cls: Class | None = None
     # What makes a missing entry.
     default: Value | None = None
     # Its `update` adds to the entries.
@@ -230,9 +232,10 @@ class Generator(Partial):
 class RecordType(Named):
     """What `namedtuple` returns."""
 
-    def __init__(self, fields: tuple[str, ...]) -> None:
+    def __init__(self, fields: tuple[str, ...], cls: Class | None = None) -> None:
         super().__init__()
         self.fields = fields
+        self.cls = cls
 
 
 class Super(Object):
