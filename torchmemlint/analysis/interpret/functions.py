@@ -16,6 +16,7 @@ from torchmemlint.analysis.values.data import (
     Result,
     Tensor,
     Unknown,
+    constant,
     either,
     integer,
 )
@@ -48,6 +49,8 @@ def call(m: Machine, function: Function, arguments: Arguments, node: ast.AST) ->
     if m.clock < 0 and function.scope.name != "__init__" and function.scope.trains:
         # What runs before the run is followed only for what it sets up.
         return None
+    if function.scope.decorators & CACHES and not function.receiver and _are_constants(arguments):
+        return _recall(m, function, arguments, node)
     is_given_data = any(each.is_tensor or isinstance(each, Result | Network) for each in arguments.values())
     if _is_a_query(m, function, arguments):
         return m.plain(node, *arguments.values(), name=function.scope.name)
@@ -67,6 +70,19 @@ def call(m: Machine, function: Function, arguments: Arguments, node: ast.AST) ->
     else:
         m.idle_steps[function.scope] += m.clock - start
     return result
+
+
+def _are_constants(arguments: Arguments) -> bool:
+    return all(type(each) is Const for each in arguments.values())
+
+
+def _recall(m: Machine, function: Function, arguments: Arguments, node: ast.AST) -> Value | None:
+    """A cached function gives the same object at each call, so that is older than any loop."""
+    key = (function.scope, *map(constant, arguments.values()))
+    if key not in m.cached_results:
+        with m.aside(m.frame):
+            m.cached_results[key] = follow(m, function, arguments, node).result
+    return m.cached_results[key]
 
 
 def _effects(m: Machine) -> tuple[object, ...]:

@@ -7,40 +7,37 @@ from contextlib import ExitStack
 
 from torchmemlint.analysis.interpret import functions
 from torchmemlint.analysis.interpret.machine import Machine
-from torchmemlint.analysis.values.base import Frame, Site, Value
+from torchmemlint.analysis.values.base import Frame, Value
 from torchmemlint.analysis.values.data import Const, Unknown
-from torchmemlint.analysis.values.objects import Function, Generator
+from torchmemlint.analysis.values.objects import Generator
 from torchmemlint.project.uses import uses_of
 
 
-def run(m: Machine, generator: Generator, node: ast.AST) -> list[tuple[Site, Value]]:
-    """What it yields, and where."""
+def run(m: Machine, generator: Generator, node: ast.AST) -> None:
     function = generator.callee
-    assert isinstance(function, Function)
-    if not functions.can_follow(m, function.scope):
+    if functions.can_follow(m, function.scope):
+        generator.yields = functions.follow(m, function, generator.arguments, generator.site.node).yields
+    else:
         m.escape(generator, node)
-        return []
-    return functions.follow(m, function, generator.arguments, generator.site.node).yields
+        generator.yields = ()
 
 
-def suspend(m: Machine, generator: Generator, yields: list[tuple[Site, Value]], node: ast.AST) -> None:
+def suspend(m: Machine, generator: Generator, node: ast.AST) -> None:
     """While it waits in a `with` block, its consumer has that block's grad mode. A decorator's is undone."""
-    function = generator.callee
-    assert isinstance(function, Function)
-    now = m.here(node).grad
+    function, now = generator.callee, m.here(node).grad
     is_decorated = function.scope.decorators and m.wrapping(function).mode
-    if not is_decorated and any(site.grad is not now for site, _ in yields):
-        m.set(m.grad, mode_at(m, yields, node), m.clock)
+    if not is_decorated and any(site.grad is not now for site, _ in generator.yields):
+        m.set(m.grad, waiting_mode(m, generator, node), m.clock)
 
 
-def mode_at(m: Machine, yields: list[tuple[Site, Value]], node: ast.AST) -> Value:
-    return m.join([m.plain(node) if site.grad is None else Const(site.grad) for site, _ in yields], node)
+def waiting_mode(m: Machine, generator: Generator, node: ast.AST) -> Value:
+    modes = (site.grad for site, _ in generator.yields)
+    return m.join([m.plain(node) if each is None else Const(each) for each in modes], node)
 
 
 def send(m: Machine, generator: Generator, value: Value, node: ast.AST) -> Value:
     """Each value that is sent runs one round of the loop in which the generator waits."""
     function = generator.callee
-    assert isinstance(function, Function)
     body = function.scope.node.body
     assert isinstance(body, list)
     loop = next((each for each in body if isinstance(each, ast.While) and uses_of([each]).yields), None)
@@ -64,17 +61,17 @@ def send(m: Machine, generator: Generator, value: Value, node: ast.AST) -> Value
     return frame.yields[-1][1] if frame.yields else Unknown(m.here(node))
 
 
-def enter(m: Machine, manager: Generator, node: ast.AST, leaving: ExitStack) -> list[tuple[Site, Value]]:
+def enter(m: Machine, manager: Generator, node: ast.AST, leaving: ExitStack) -> None:
     """A context manager runs as far as its `yield`, and on from there when the block is left."""
     function = manager.callee
-    assert isinstance(function, Function)
     body = function.scope.node.body
     if not isinstance(body, list) or not functions.can_follow(m, function.scope):
-        return run(m, manager, node)
+        run(m, manager, node)
+        return
     before, after = _split_at_yield(body)
     frame = functions.follow(m, function, manager.arguments, manager.site.node, part=before)
     leaving.callback(_resume, m, frame, after)
-    return frame.yields
+    manager.yields = frame.yields
 
 
 def _split_at_yield(body: list[ast.stmt]) -> tuple[list[ast.stmt], list[ast.stmt]]:

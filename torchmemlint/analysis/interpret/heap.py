@@ -327,6 +327,9 @@ def made_on_first_use(m: Machine, holder: Value, factory: Value, node: ast.AST) 
 def store(m: Machine, owner: Value, key: Value, value: Value, node: ast.AST) -> None:
     """`owner[key] = value`."""
     name = _place_in(owner, key)
+    if name is ANY and _is_one_of_many(owner, key):
+        _add(m, owner, value, node, key)
+        return
     note_if_fresh_start(m, owner, key, value, node)
     if name is ANY and isinstance(owner, Container) and goes_through_all(owner, key):
         for cell in list(owner.cells.values()):
@@ -339,6 +342,13 @@ def store(m: Machine, owner: Value, key: Value, value: Value, node: ast.AST) -> 
     if name is ANY:
         _add(m, owner, value, node, key)
     store_at(m, owner, name, value, node)
+
+
+def _is_one_of_many(row: Value, key: Value) -> bool:
+    """The last position leaves the others that a finished loop's counter has filled as they are."""
+    if not isinstance(row, Container) or constant(key) != -1:
+        return False
+    return any(isinstance(each, Counter) and each.loop.end < NEVER for each in row.unknown_keys)
 
 
 def _settle(value: Value, owner: Value, key: Hashable) -> None:

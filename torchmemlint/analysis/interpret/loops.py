@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 
 from torchmemlint.analysis.interpret import branches, generators, heap, networks, objects
 from torchmemlint.analysis.interpret.machine import Exit, Machine
@@ -384,16 +385,14 @@ def _item_of_stream(m: Machine, stream: Stream, node: ast.AST, loop: Loop | None
 
 def _item_of_generator(m: Machine, generator: Generator, node: ast.AST, loop: Loop | None) -> Value:
     """The generator runs inside the round that takes its item, and its own loop counts as that one."""
-    yields = generators.run(m, generator, node)
-    if loop or generator.site.statement is not m.statement:
-        generators.suspend(m, generator, yields, node)
-    for site, _ in yields if loop else ():
-        for inner in site.loops():
-            if inner is loop or loop is None:
-                break
-            inner.feeds = loop
-            loop.items += inner.items
-            if inner.over in (Over.LOADER, Over.CHUNKS):
-                loop.over = inner.over
-    values = [leaf for _, value in yields for leaf in leaves(value)]
+    generators.run(m, generator, node)
+    if loop:
+        generators.suspend(m, generator, node)
+        for site, _ in generator.yields:
+            for inner in takewhile(lambda each: each is not loop, site.loops()):
+                inner.feeds = loop
+                loop.items += inner.items
+                if inner.over in (Over.LOADER, Over.CHUNKS):
+                    loop.over = inner.over
+    values = [leaf for _, value in generator.yields for leaf in leaves(value)]
     return m.join(values, node) if values else Item(m.here(node), generator, loop)

@@ -94,6 +94,7 @@ class Machine(ABC):
         self.conditions: dict[Hashable, Test] = {}
         self.wrappings: dict[Scope, Wrapping] = {}
         self.caches: dict[Scope, Container] = {}
+        self.cached_results: dict[Hashable, Value | None] = {}
         self.gave_up_at: Site | None = None
         # The calls that were not followed for being too far away or too many, and why.
         self.limits: list[tuple[Site, str]] = []

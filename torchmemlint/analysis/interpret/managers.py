@@ -32,9 +32,9 @@ def enter(m: Machine, manager: Value, node: ast.expr, leaving: ExitStack) -> Val
     elif any(isinstance(each, Switch) for each in leaves(manager)):
         mode = _mode_chosen(m, manager, node)
     elif isinstance(manager, Generator):
-        yields = generators.enter(m, manager, node, leaving)
-        entered = yields[0][1] if yields else Unknown(m.here(node))
-        mode = generators.mode_at(m, yields, node) if yields else None
+        generators.enter(m, manager, node, leaving)
+        entered = manager.yields[0][1] if manager.yields else Unknown(m.here(node))
+        mode = generators.waiting_mode(m, manager, node) if manager.yields else None
     elif isinstance(manager, Instance) and (method := objects.known_attribute(m, manager, "__enter__", node)):
         entered, mode = m.call(method, Arguments(), node), m.grad.value
         if finish := objects.known_attribute(m, manager, "__exit__", node):

@@ -7,7 +7,7 @@ import builtins
 
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.values.base import ALWAYS, Cell, Frame, Over, Role, Value
-from torchmemlint.analysis.values.data import Const, Input, leaves
+from torchmemlint.analysis.values.data import Arguments, Const, Input, leaves
 from torchmemlint.analysis.values.objects import Class, Container, External, Named, Namespace, Network, Stream
 from torchmemlint.knowledge import conventions
 from torchmemlint.knowledge.libraries import TORCH_PACKAGES
@@ -56,6 +56,12 @@ def store(m: Machine, name: str, value: Value | None, node: ast.AST) -> None:
     if value is not None:
         hint(name, value)
     m.write(frame.cells[name], value, node)
+
+
+def delete(m: Machine, cell: Cell | None, node: ast.AST) -> None:
+    if cell and cell.value:
+        m.note("del", node, Arguments(), cell.value)
+        m.write(cell, None, node)
 
 
 def store_in(m: Machine, owner: Class | Namespace, name: str, value: Value, node: ast.AST) -> None:

@@ -334,6 +334,12 @@ def store_attribute(m: Machine, owner: Value, name: str, value: Value, node: ast
     heap.store_at(m, home, name, value, node)
 
 
+def delete_attribute(m: Machine, owner: Value, name: str, node: ast.AST) -> None:
+    if isinstance(owner.subject, Instance):
+        m.finish_construction(owner.subject)
+    names.delete(m, owner.subject.cells.get(name), node)
+
+
 def attributes_of(m: Machine, owner: Value, node: ast.AST) -> Value:
     """`vars(owner)`. For a plain object, it is a dict of the very same cells."""
     if type(owner) is not Instance or owner.is_entry:

@@ -7,7 +7,16 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from torchmemlint.analysis.interpret import containers, heap, loops, networks, objects, operators, tensors
+from torchmemlint.analysis.interpret import (
+    containers,
+    generators,
+    heap,
+    loops,
+    networks,
+    objects,
+    operators,
+    tensors,
+)
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.interpret.views import view
 from torchmemlint.analysis.values.base import ANY, Link, Over, Value
@@ -242,12 +251,10 @@ def _sample(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Va
 def _next(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
     loop = m.context.loop
     item = m.item_of(first, node)
-    if (
-        loop
-        and first.subject.born < loop.start
-        and loops.over(first) is Over.LOADER
-        and loop.over is Over.UNKNOWN
-    ):
+    if isinstance(first, Generator) and first.site.statement is not m.statement:
+        generators.suspend(m, first, node)
+    is_older = loop is not None and first.subject.born < loop.start
+    if loop and is_older and loop.over is Over.UNKNOWN and loops.over(first) is Over.LOADER:
         loop.over, loop.source = Over.LOADER, first
         loop.items.append(item)
     return item
@@ -409,6 +416,15 @@ def _store_attribute(m: Machine, first: Value, arguments: Arguments, node: ast.A
             objects.store_attribute(m, first, name, value, node)
             return Const(None)
     return None
+
+
+@_handles("delattr")
+def _delete_attribute(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value | None:
+    name = constant(arguments.get(1))
+    if not isinstance(name, str):
+        return None
+    objects.delete_attribute(m, first, name, node)
+    return Const(None)
 
 
 @_handles("typing.cast")

@@ -30,6 +30,7 @@ from torchmemlint.analysis.values.data import (
     Item,
     Member,
     Plain,
+    Test,
     Unknown,
     leaves,
     objects_among,
@@ -78,6 +79,8 @@ def _store_attribute(m: Machine, owner: Value, target: ast.Attribute, value: Val
         for leaf in objects_among(owner) or [owner]:
             if isinstance(leaf, Class | Namespace):
                 names.store_in(m, leaf, target.attr, value, target)
+                if isinstance(leaf, Class) and target.attr not in leaf.scope.locals:
+                    objects.set_attribute(m, leaf, target.attr, value, target)
             elif isinstance(leaf, Named | Plain) and not isinstance(leaf, Function):
                 m.escape(value, target)
             elif type(leaf) is not Const:
@@ -164,22 +167,17 @@ def _is_borrowed(m: Machine, tensor: Value) -> bool:
 def _delete(m: Machine, node: ast.Delete) -> None:
     targets = [each for target in node.targets for each in getattr(target, "elts", [target])]
     for target in targets:
-        if isinstance(target, ast.Subscript):
-            owner, key = m.evaluate(target.value), m.evaluate(target.slice)
-            if isinstance(target.slice, ast.Slice):
-                containers.drop_part(m, owner, target.slice, node)
-            else:
-                heap.drop(m, owner, key, node)
-            continue
-        cell = m.frame.cells.get(target.id) if isinstance(target, ast.Name) else None
-        if isinstance(target, ast.Attribute):
-            owner = m.evaluate(target.value).subject
-            if isinstance(owner, Instance):
-                m.finish_construction(owner)
-            cell = owner.cells.get(target.attr)
-        if cell and cell.value:
-            m.note("del", target, Arguments(), cell.value)
-            m.write(cell, None, target)
+        match target:
+            case ast.Name(name):
+                names.delete(m, m.frame.cells.get(name), target)
+            case ast.Attribute(whole, name):
+                objects.delete_attribute(m, m.evaluate(whole), name, target)
+            case ast.Subscript(whole, index):
+                owner, key = m.evaluate(whole), m.evaluate(index)
+                if isinstance(index, ast.Slice):
+                    containers.drop_part(m, owner, index, node)
+                else:
+                    heap.drop(m, owner, key, node)
 
 
 def _try(m: Machine, node: ast.Try) -> None:
@@ -217,13 +215,19 @@ def _match(m: Machine, node: ast.Match) -> None:
     subject = m.evaluate(node.subject)
 
     def try_cases(cases: list[ast.match_case]) -> None:
-        def run_first() -> None:
-            _capture(m, cases[0].pattern, subject)
-            m.run(cases[0].body)
+        if not cases:
+            return
+        case = cases[0]
+        test = _fits(m, subject, case.pattern)
+        if case.guard and m.truth(test) is not False:
+            _capture(m, case.pattern, subject)
+            test = Test(m.here(case.guard), "all", (test, m.evaluate(case.guard)))
 
-        if cases:
-            test = _fits(m, subject, cases[0])
-            branches.branch(m, test, run_first, lambda: try_cases(cases[1:]), node)
+        def run_first() -> None:
+            _capture(m, case.pattern, subject)
+            m.run(case.body)
+
+        branches.branch(m, test, run_first, lambda: try_cases(cases[1:]), node)
 
     try_cases(node.cases)
 
@@ -253,15 +257,29 @@ def _fields(m: Machine, node: ast.expr) -> list[str]:
     return list(objects.fields_of(objects.ancestry(m, cls))) if isinstance(cls, Class) else []
 
 
-def _fits(m: Machine, subject: Value, case: ast.match_case) -> Value:
-    match case:
-        case ast.match_case(ast.MatchAs(ast.pattern() as named), guard=None):
-            return _fits(m, subject, ast.match_case(named, None, case.body))
-        case ast.match_case(ast.MatchClass(cls, patterns=[], kwd_patterns=[]), guard=None):
-            return m.call(External("builtins.isinstance"), Arguments([subject, m.evaluate(cls)]), cls)
-        case ast.match_case(ast.MatchAs(pattern=None), guard=None):
-            return Const(True)
-    return m.plain(case.pattern)
+def _fits(m: Machine, subject: Value, pattern: ast.pattern) -> Value:
+    options = pattern.patterns if isinstance(pattern, ast.MatchOr) else [pattern]
+    classes = [each.cls for each in options if isinstance(each, ast.MatchClass) and _is_bare(each)]
+    match pattern:
+        case _ if len(classes) == len(options):
+            kinds = heap.sequence(m, "tuple", map(m.evaluate, classes), pattern)
+            given = Arguments([subject, kinds if len(classes) > 1 else m.frame.seen[classes[0]]])
+            return m.call(External("builtins.isinstance"), given, pattern)
+        case ast.MatchOr():
+            return Test(m.here(pattern), "any", tuple(_fits(m, subject, each) for each in options))
+        case ast.MatchAs(inner):
+            return _fits(m, subject, inner) if inner else Const(True)
+        case ast.MatchValue(value):
+            return operators.compare(m, ast.Eq(), subject, m.evaluate(value), pattern)
+        case ast.MatchSingleton(value):
+            return operators.compare(m, ast.Eq(), subject, Const(value), pattern)
+        case ast.MatchSequence() | ast.MatchMapping() if subject.is_tensor:
+            return Const(False)
+    return m.plain(pattern)
+
+
+def _is_bare(pattern: ast.MatchClass) -> bool:
+    return not (pattern.patterns or pattern.kwd_patterns)
 
 
 def _function(m: Machine, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:

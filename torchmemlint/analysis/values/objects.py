@@ -225,6 +225,9 @@ class Partial(Object):
 class Generator(Partial):
     """A call of a generator function. It runs when something takes its items."""
 
+    callee: Function
+    # What its latest run yielded, and where.
+    yields: Sequence[tuple[Site, Value]] = ()
     # Where it waits for what is sent to it.
     frame: Frame | None = None
 
