@@ -185,7 +185,9 @@ class Leaks:
 
     def _is_used_after_loop(self, keep: Keep, source: Value) -> bool:
         backward = self._reach.first_backward.get(source)
-        return backward is not None and backward.site.time > keep.loop.end
+        if backward is None or keep.loop.goes_on_after(backward.site.time):
+            return False
+        return backward.site.time > keep.loop.end
 
     def _fate(self, keep: Keep, sources: list[Value], backward: Backward | None) -> Fate:
         if backward and keep.is_entry:

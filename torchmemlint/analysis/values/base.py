@@ -225,6 +225,8 @@ class Loop:
         return self.start <= time <= self.end
 
     def goes_on_after(self, time: int) -> bool:
+        if self.feeds and time > self.frame.end:
+            return self.feeds.goes_on_after(time)
         spend(len(self.endings))
         return self.spans(time) and not any(time in each for each in self.endings)
 
