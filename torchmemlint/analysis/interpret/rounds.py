@@ -11,11 +11,15 @@ from collections.abc import Hashable
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.interpret.views import Viewer
 from torchmemlint.analysis.values.base import REST, Cell, Loop, Value
-from torchmemlint.analysis.values.data import Carried, Choice, Const, either, leaves
+from torchmemlint.analysis.values.data import Carried, Choice, Const, Result, either, leaves
 from torchmemlint.analysis.values.entries import Entries
-from torchmemlint.analysis.values.objects import Instance, Named, Network
+from torchmemlint.analysis.values.objects import Container, Instance, Named, Network
 from torchmemlint.analysis.values.trace import Store
-from torchmemlint.project.work import spend
+from torchmemlint.project.work import Counted, reachable, spend
+
+
+def _is_a_row(owner: object) -> bool:
+    return isinstance(owner, Container) and owner.kind != "dict"
 
 
 class Round:
@@ -25,6 +29,7 @@ class Round:
         self._m = m
         self._loop = loop
         self._marks = len(m.journal), len(m.trace.stores), len(m.trace.additions)
+        self._outer_stores = len(m.trace.outer_stores)
         self._before: dict[Cell, Value | None] = {}
         self._parts: dict[tuple[Value, Hashable], Value] = {}
 
@@ -79,9 +84,25 @@ class Round:
             parts = [Store(e.site, cell, self._part(e.value, cell.key, old), e.whole or e) for e in stores]
             if isinstance(carried, Carried):
                 carried.next = successor
-                self._m.trace.stores += parts if cell.key is not REST else []
+                if cell.key is not REST or self._is_a_row_of_states(carried, successor):
+                    self._m.trace.stores += parts
             for each in inner:
                 self._succeed(each, successor, parts, seen)
+
+    def _is_a_row_of_states(self, entries: Carried, successor: Value) -> bool:
+        """No entry stays, and calls compute the new ones from them."""
+        if not _is_a_row(entries.cell.owner) or entries in leaves(successor):
+            return False
+        stores = Counted(self._m.trace.outer_stores[self._outer_stores :])
+        if any(_is_a_row(each.cell.owner) for each in stores):
+            # An assignment by position does not show which of the entries it replaces.
+            return False
+
+        def made_from(value: Value) -> tuple[Value, ...]:
+            return value.parents if value.born > self._loop.start else ()
+
+        results = [each for each in reachable([successor], made_from) if isinstance(each, Result)]
+        return entries in reachable(list[Value](results), made_from)
 
     def _part(self, whole: Value, key: Hashable, old: Value) -> Value:
         """What `whole` has at `key`. If its members are not known, any of it may be there."""
