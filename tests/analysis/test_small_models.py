@@ -169,3 +169,41 @@ def test_a_model_that_is_read_back_has_the_size_of_the_one_saved(saving):
     model = MODEL.format(layers="nn.Linear(32, 4)") + f"import torch\n{saving}\nmodel = torch.load('a.pt')\n"
     (finding,) = check(model + EVALUATION.format(batch=16), suspects=True)
     assert bool(finding.suspect) == ("model" in saving)
+
+
+OF_UNKNOWN_WIDTH = """
+import torch
+from torch import nn
+
+
+class Dense(nn.modules.module.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width, width)), nn.Parameter(torch.ones(width))
+
+    def forward(self, x):
+        return x @ self.weight + self.bias
+
+
+class Stack(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layers = nn.ModuleList([{layer} for _ in range({depth})])
+
+    def forward(self, x):
+        {forward}
+
+
+model = Stack(len(__import__("os").sep) * 64)
+"""
+ONCE = "for layer in self.layers: x = layer(x).tanh()\n        return x"
+UNROLLED = "for _ in range(20): x = self.layers[0](x).tanh()\n        return x"
+
+
+@pytest.mark.parametrize("layer", ["nn.Linear(width, width)", "Dense(width)"])
+@pytest.mark.parametrize(("depth", "forward"), [(1, ONCE), (4, ONCE), (12, ONCE), (1, UNROLLED)])
+def test_a_model_is_called_shallow_if_it_saves_little_more_than_its_output(layer, depth, forward):
+    model = OF_UNKNOWN_WIDTH.format(layer=layer, depth=depth, forward=forward)
+    (finding,) = check(model + TAGGING.format(batch=8).replace("batches(texts, 8)", "loader"), suspects=True)
+    outputs_saved = bytes_saved(model, lambda: torch.empty(8, 64)) / (8 * 64 * 4)
+    assert bool(finding.suspect) == (outputs_saved <= 4)

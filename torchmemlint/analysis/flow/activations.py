@@ -8,7 +8,13 @@ from math import prod
 
 from torchmemlint.analysis.flow.lineage import earlier_forms, members, name_of, new_tensors_in
 from torchmemlint.analysis.flow.sizes import parts_of, shape_of
-from torchmemlint.analysis.flow.widths import LARGE_BATCH, numbers_recorded, reads_tokens, whole_models
+from torchmemlint.analysis.flow.widths import (
+    LARGE_BATCH,
+    is_shallow,
+    numbers_recorded,
+    reads_tokens,
+    whole_models,
+)
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Call, Item, Result, Tensor, integer
 from torchmemlint.analysis.values.objects import Container, External, Network, Stream, streams_in
@@ -24,19 +30,29 @@ _SMALL_GRAPH = 1_250_000
 _TINY_BATCH = 4
 # Pooling nearly always halves both sides of an image.
 _POOLED = 4
+_NO_REPEATS = (Over.CALLS, Over.PARTS)
 
 
 def is_small_graph(sources: list[Value], trace: Trace, module: Module) -> bool:
     """`sources` are the outputs of the layers that record it, and `module` is the checked file."""
-    outputs = sorted((each for each in sources if isinstance(each, Result)), key=lambda each: each.born)
     models = whole_models(sources, trace)
     # A helper that another file gives a small model may serve large ones too.
-    if not outputs or any(each.site.frame.scope.module is not module for each in models):
+    if any(each.site.frame.scope.module is not module for each in models):
         return False
+    if size := _numbers_recorded(sources, models, trace):
+        return size < _SMALL_GRAPH
+    return is_shallow(models) and not any(map(_is_unrolled, sources))
+
+
+def _numbers_recorded(sources: list[Value], models: list[Value], trace: Trace) -> int:
+    """0 if a size is not known."""
+    outputs = sorted((each for each in sources if isinstance(each, Result)), key=lambda each: each.born)
+    if not outputs:
+        return 0
     loader = _loader_of(outputs[0]) or _like_training(outputs[0], trace)
     batch = _batch_size(outputs[0], loader)
     size = _outputs_for_one_item(outputs, _pixels(loader)) * (batch or LARGE_BATCH)
-    return 0 < (size or numbers_recorded(models, batch)) < _SMALL_GRAPH
+    return size or numbers_recorded(models, batch)
 
 
 def is_narrow(model: Value) -> bool:
@@ -126,6 +142,12 @@ def _stages(outputs: list[Result]) -> Iterator[tuple[Value, int]]:
                 yield part, calls * (_rounds_since(part.site, callee.site) if is_listed else 1)
         elif isinstance(value, Tensor) and value.name in layers.POOLING:
             yield value, 1
+
+
+def _is_unrolled(output: Value) -> bool:
+    """A module's own loop may run its layers many times."""
+    loops = (each for each in output.site.loops() if isinstance(each.frame.receiver, Network))
+    return any(each.frame.scope.name == "forward" and each.over not in _NO_REPEATS for each in loops)
 
 
 def _rounds_inside_modules(site: Site) -> int:

@@ -16,6 +16,7 @@ from torchmemlint.project.modules import Scope
 from torchmemlint.project.work import reachable, walk
 
 _WITH_WEIGHTS = ("optimizer", "load_state_dict", ".load_state_dict", "torch.load", "state_dict")
+_PLAIN_MODULE = frozenset({"torch.nn.Module", "torch.nn.modules.Module", "torch.nn.modules.module.Module"})
 _ADDS_PARTS = frozenset({"add_module", "register_module", "setattr"})
 
 
@@ -71,7 +72,7 @@ def _may_be_weighted(part: Value) -> bool:
 
 
 def _has_other_base(module: Network) -> bool:
-    return any(each != "torch.nn.Module" for each in module.ancestry.external)
+    return not _PLAIN_MODULE.issuperset(module.ancestry.external)
 
 
 def _classes(instance: Instance) -> list[Scope]:

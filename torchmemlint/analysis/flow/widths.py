@@ -11,6 +11,7 @@ from torchmemlint.analysis.values.data import Call, Result, integer
 from torchmemlint.analysis.values.objects import External, Network
 from torchmemlint.analysis.values.trace import Trace
 from torchmemlint.knowledge import torch_layers as layers
+from torchmemlint.project.work import reachable
 
 # What is assumed where the source does not say: the length of a sequence or the nodes of a graph; the edges
 # of a node; how many layers a loop builds; and how many times wider than its input a head is.
@@ -18,6 +19,13 @@ _POSITIONS, _EDGES, _REPEATS, _FAN_OUT = 32, 4, 8, 4
 # Few batches have more rows, with the positions of their sequences.
 LARGE_BATCH = 2048
 _OF_GRAPHS = "message passing"
+_FLAT = layers.TABLES | {"Linear", _OF_GRAPHS}
+# Inference holds a layer's input and its output anyway, and so many layers record about twice that.
+_FEW_LAYERS = 4
+# One layer of this width records 10 MB for a large batch.
+_WIDE = 1024
+# A weight and a bias.
+_TENSORS_OF_A_LAYER = 2
 _WIDTHS = {
     "Linear": "out_features",
     "Embedding": "embedding_dim",
@@ -31,11 +39,16 @@ def whole_models(sources: list[Value], trace: Trace) -> list[Value]:
     loaded = {each.result for each in trace.named("torch.load")}
     saved = [each.subject for call in trace.named("torch.save") if (each := call.arguments.get(0, "obj"))]
     found: list[Value] = []
-    for source in (each for each in sources if isinstance(each, Result)):
+    for source in sources:
+        running = [each.frame.receiver for each in source.site.stack() if each.context.depth]
+        around = [each for each in running if isinstance(each, Network)][-1:]
+        if not isinstance(source, Result):
+            found += around
+            continue
         homes = list(source.call.callee.homes())
         whole = [each for each in homes if isinstance(each, Network)][-1:]
         restored = [each for each in saved if isinstance(each, Network) and loaded.intersection(homes)]
-        found += whole or restored or [source]
+        found += whole or restored or around or [source]
     return list(dict.fromkeys(found))
 
 
@@ -55,6 +68,19 @@ def numbers_recorded(models: list[Value], batch: int | None) -> int:
         return 0
     rows = batch * (_POSITIONS if has_positions else 1) if batch else LARGE_BATCH
     return rows * sum(width * _copies(each) for each, width in widths.items())
+
+
+def is_shallow(models: list[Value]) -> bool:
+    """They have a few flat layers, so a graph holds little more than the layer that is running."""
+    tensors = 0
+    for part in (each for model in models for each in weighted_parts(model)):
+        if _kind(part) in _FLAT and _width(part) < _WIDE:
+            tensors += _TENSORS_OF_A_LAYER * _copies(part)
+        elif part.is_tensor:
+            tensors += _copies(part)
+        elif _kind(part) not in layers.NORMALISATIONS:
+            return False
+    return 0 < tensors <= _TENSORS_OF_A_LAYER * _FEW_LAYERS
 
 
 def reads_tokens(models: list[Value]) -> bool:
@@ -82,4 +108,11 @@ def _width(layer: Value) -> int:
 
 def _copies(layer: Value) -> int:
     """A layer that a loop builds stands for one from each round."""
-    return prod(each.count or _REPEATS for each in layer.site.loops() if each.over is not Over.CALLS)
+    loops = {loop for each in reachable([layer], _builders) for loop in each.site.loops()}
+    return prod(each.count or _REPEATS for each in loops if each.over is not Over.CALLS)
+
+
+def _builders(part: Value) -> list[Value]:
+    """A module's constructor may be run only when it is first used, outside the loop that called it."""
+    frames = (each.frame for each in part.site.stack() if each.frame.scope.name == "__init__")
+    return [each.receiver for each in frames if isinstance(each.receiver, Network)]
