@@ -1,7 +1,7 @@
 """A finding's help and trail name the change that ends the leak and leaves the training as it was."""
 
 import pytest
-from analysis_support import check
+from analysis_support import applied, check
 from oracle.programs import BATCHES, Program
 from oracle.running import run
 
@@ -270,3 +270,57 @@ def test_a_generator_that_outlasts_its_no_grad_is_explained():
     assert "where its items are taken" in finding.help
     assert leaks(text.format(""))
     assert not leaks(text.format("    "))
+
+
+PHASES = f"""{START}
+model, recorded = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(400)), model), []
+def run(training):
+    model.train(training)
+    for x in loader:
+        loss = model(x).square().mean()
+        recorded.append(loss.requires_grad and not training)
+        if training:
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+"""
+
+
+def outcome(text):
+    names = {}
+    exec(text.replace("range(400)", "range(1)"), names)
+    return names["model"][-1].weight.tolist(), any(names["recorded"])
+
+
+def test_a_function_that_also_trains_is_mended_at_the_call_that_evaluates():
+    text = PHASES + "for epoch in range(2):\n    run(True)\n    run(False)\n"
+    (finding,) = check(text)
+    (learned, wasted), mended = outcome(text), outcome(applied(text, finding.fix))
+    assert marked(text, finding, "this call does not") == ["run(False)"]
+    assert wasted
+    assert mended == (learned, False)
+
+
+def test_where_one_call_trains_and_evaluates_the_advice_has_a_condition():
+    text = PHASES + "def epoch(mode):\n    model.eval()\n    run(mode)\nepoch(True)\nepoch(False)\n"
+    (finding,) = check(text)
+    mended = text.replace("loss = model", "with torch.set_grad_enabled(training): loss = model")
+    assert finding.fix is None
+    assert "set_grad_enabled" in finding.help
+    assert outcome(mended) == (outcome(text)[0], False)
+    assert check(mended) == ()
+
+
+def test_a_sum_is_detached_whole_if_another_term_may_have_a_graph():
+    text = f"""{START}
+def scores(prior):
+    kept = []
+    for x in loader:
+        kept.append(model(x).sum() + prior(x))
+    print(torch.stack(kept).mean().item())
+    return torch.stack(kept).requires_grad
+"""
+    (finding,) = check(text)
+    names = {}
+    exec(applied(text, finding.fix), names)
+    assert not names["scores"](names["model"])

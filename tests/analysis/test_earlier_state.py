@@ -1,5 +1,7 @@
 """Whether a step keeps a graph depends on what was set up before it: modes, frozen weights and helpers."""
 
+import contextlib
+
 import pytest
 import torch
 from analysis_support import check
@@ -210,3 +212,23 @@ def test_a_condition_that_is_written_twice_has_one_answer(condition):
 def test_an_embedding_is_frozen_with_its_one_weight(code):
     text = START.replace("Linear", "Embedding").replace("ones(8, 4)", "arange(4)") + code + "\ncollect()"
     assert codes(text) == ["TML102"] * keeps_a_graph(text)
+
+
+AVERAGE = """
+import contextlib, torch, types
+model, args = torch.nn.Linear(4, 4), types.SimpleNamespace(**dict.fromkeys(["decay"], 0.9))
+def train(prior, args):
+    for x in torch.utils.data.DataLoader(torch.ones(8, 4), batch_size=4):
+        with {mode}:
+            guess = model(x).softmax(1).mean(0)
+        prior = args.decay * prior + guess
+        (model(x) + args.decay * prior.log()).sum().backward()
+train(torch.ones(4) * torch.pi, args)
+"""
+
+
+@pytest.mark.parametrize("mode", ["torch.no_grad()", "contextlib.nullcontext()"])
+def test_a_backward_pass_shows_no_graph_in_an_average_of_detached_values(mode):
+    text = AVERAGE.format(mode=mode)
+    with pytest.raises(RuntimeError) if codes(text) else contextlib.nullcontext():
+        exec(text, {})

@@ -228,20 +228,3 @@ def test_a_growing_tensor_becomes_a_list_and_one_join():
         "rows = []\nwith torch.no_grad():\n    for x in loader:\n        rows.append(x)\n"
         "rows = torch.cat(rows, dim=1)\n"
     )
-
-
-def test_a_statement_that_training_shares_gets_no_fix():
-    fix, _ = only_fix(
-        """
-        def run(model, loader, training):
-            model.train(training)
-            for x in loader:
-                loss = model(x).mean()
-                if training:
-                    loss.backward()
-
-        run(model, loader, True)
-        run(model, loader, False)
-        """
-    )
-    assert fix is None

@@ -40,7 +40,7 @@ class Evidence:
         # What `backward()` is called on.
         self.roots = {leaf for each in trace.backwards for leaf in leaves(each.root)}
         self._freeing = Counted(each.site.time for each in trace.backwards if not each.arguments.keywords)
-        self._is_computed = cache(self._comes_from_a_call)
+        self.is_computed = cache(self._comes_from_a_call)
         for backward in trace.backwards:
             self._follow(backward)
         self._learning = set(map(_use_of, self._calls_that_learn(trace)))
@@ -57,7 +57,7 @@ class Evidence:
             is_live = call.result in self.live or call.result in self.holders
             if not (model and call.freezing and call.site.grad and is_live):
                 continue
-            if not any(map(self._is_computed, model.arguments.values())):
+            if not any(map(self.is_computed, model.arguments.values())):
                 yield call
 
     def _follow(self, backward: Backward) -> None:
@@ -104,7 +104,7 @@ class Evidence:
         is_a_model = callee.has_role(Role.MODULE) or (isinstance(callee, Network) and not callee.cls)
         if not is_loss or is_a_model or len(given) < 2:
             return []
-        computed = [each for each in given[:2] if self._is_computed(each)]
+        computed = [each for each in given[:2] if self.is_computed(each)]
         if computed:
             self.losses.add(callee)
         return computed if len(computed) == 1 else []
@@ -112,7 +112,7 @@ class Evidence:
     def _operands(self, tensor: Tensor) -> list[Value]:
         if len(tensor.parents) == 1:
             return list(tensor.parents)
-        computed = [each for each in tensor.parents if self._is_computed(each)]
+        computed = [each for each in tensor.parents if self.is_computed(each)]
         if tensor.name in _SUMS:
             return computed
         # Of two outputs that a loss compares, the second is often a target.
@@ -135,12 +135,12 @@ class Evidence:
             if any(value.loop and value.loop.spans(time) for time in self._freeing):
                 # The first round's backward pass would free the graph that the items share.
                 return False
-            return bool(is_output) and not source.has_role(Role.LOADER) and self._is_computed(source)
+            return bool(is_output) and not source.has_role(Role.LOADER) and self.is_computed(source)
         if value.has_role(Role.LEAF):
             return True
         if isinstance(value, Carried) and isinstance(value.entry, Const | Tensor):
-            return not _takes_no_graph(value)
-        return value.link is Link.GRAPH and not value.is_object and any(map(self._is_computed, value.parents))
+            return self.is_computed(value.entry) or not _takes_no_graph(value)
+        return value.link is Link.GRAPH and not value.is_object and any(map(self.is_computed, value.parents))
 
 
 def _use_of(call: Call) -> Hashable:
@@ -149,16 +149,18 @@ def _use_of(call: Call) -> Hashable:
 
 
 def _takes_no_graph(carried: Carried) -> bool:
-    """It starts without one, and only numbers and what is cut from its graph go into it."""
+    """Its loop puts into it only numbers, settings and what is cut from its graph."""
+
+    def may_bring_one(value: Value) -> bool:
+        return value.link is not Link.NONE and value.born >= carried.loop.start
 
     def made_from(value: Value) -> list[Value]:
         following = [value.next] if isinstance(value, Carried) and value.next else []
-        return [*value.parents, *following] if value.link is not Link.NONE else []
+        return [*value.parents, *following] if may_bring_one(value) else []
 
     parts = list(reachable(list[Value]([carried]), made_from))
-    # An argument or a setting brings no graph from the loop.
     kinds = Carried | Choice | Tensor | Input | Member
-    are_plain = all(each.link is Link.NONE or isinstance(each, kinds) for each in parts)
+    are_plain = all(isinstance(each, kinds) for each in parts if may_bring_one(each))
     return are_plain and not any(each.has_role(Role.LEAF) for each in parts)
 
 

@@ -6,7 +6,8 @@ is dropped, so the peak is several times what inference needs.
 
 The rule looks for a module in eval mode that is called in a loop, with no backward pass through its
 output. Without `eval()`, an output that is only ranked, as by `argmax`, shows inference too. Where a helper
-collects graphs that training needs, the finding is at the other caller.
+collects graphs that training needs, or trains and evaluates as it is told, the finding is at the caller that
+evaluates. If one call does both, the advice is `torch.set_grad_enabled`.
 
 Frozen models, saliency maps and attacks are left alone. So are single observations in a loop that steps an
 environment, a call that runs a backward pass or reads `grad_fn`, and a fallback in the handler of a `no_grad`
@@ -69,7 +70,16 @@ from itertools import islice
 import libcst as cst
 
 from torchmemlint.analysis.flow.activations import batch_of, is_one_row, is_small_graph
-from torchmemlint.analysis.flow.answers import UNKNOWN, YES, Answer, Mark, maybe, unless, with_assumption
+from torchmemlint.analysis.flow.answers import (
+    UNKNOWN,
+    YES,
+    Answer,
+    Mark,
+    mark,
+    maybe,
+    unless,
+    with_assumption,
+)
 from torchmemlint.analysis.flow.graphs import is_trainable
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.leaks import Fate, Graph
@@ -104,6 +114,10 @@ from torchmemlint.settings import AnalysisOptions
 
 # A batch is wrapped in `Variable` a few operations before a model gets it.
 _NEAR = 20
+_ALSO_TRAINS = (
+    "training runs this line too, so put it under `torch.set_grad_enabled(...)`, "
+    "with the condition on which `backward()` runs"
+)
 
 
 class InferenceWithGrad(Rule):
@@ -128,7 +142,7 @@ class InferenceWithGrad(Rule):
     def visit_Call(self, node: cst.Call) -> None:
         for call in self.flow.events(node, Call, with_callees=True):
             step = self._step(call)
-            if (sources := self._needless_graph(call, step)) and self._is_to_blame(node, call, sources, step):
+            if sources := self._needless_graph(call, step):
                 self.check_model(node, call, sources, step)
         for keep in self.flow.events(node, Keep, with_callees=True):
             if graph := _kept_by_callee(self.flow, self.flow.frame, keep):
@@ -166,7 +180,7 @@ class InferenceWithGrad(Rule):
         results = (each.result for each in self.flow.steps.calls_in(start, end))
         return [each for each in results if each and self.flow.graphs.makes_graph(each)]
 
-    def _is_to_blame(self, node: cst.Call, call: Call, sources: list[Value], step: Loop | None) -> bool:
+    def _blamed(self, call: Call, sources: list[Value], step: Loop | None) -> Site:
         """A helper that returns the graph, or a model's method, may serve training too: blame its caller."""
         for site in call.site.stack():
             frame = site.frame
@@ -178,12 +192,41 @@ class InferenceWithGrad(Rule):
             )
             if self.flow.is_own(site) and not is_shared:
                 break
-        return self.flow.is_at(node, site)
+        return site
 
     def check_model(self, node: cst.Call, call: Call, sources: list[Value], step: Loop | None) -> None:
-        flow, assumption = self.flow, self.flow.modules.verdict(call).assumption
+        """If a function trains or evaluates as it is told, only the call that evaluates can be changed."""
+        flow, blamed = self.flow, self._blamed(call, sources, step)
+        caller = _evaluating_call(flow, blamed)
+        if not (flow.is_at(node, blamed) or flow.is_at(node, caller)):
+            return
         if self._differentiates_inside(node, call) or self._is_a_fallback(call):
             return
+
+        def is_shared() -> bool:
+            return blamed.statement in flow.needs.statements
+
+        def caller_can_change() -> bool:
+            return is_shared() and caller is not None and caller.statement not in flow.needs.statements
+
+        if not flow.is_at(node, blamed):
+            report = self._report_graph(node, call, sources, step)
+            report.trail[-1] = mark(blamed, "training needs the graph that is recorded here")
+            report.trail.append(self.mark(node, "this call does not"))
+            report.provided = caller_can_change
+            return
+        alone, shared = (self._report_graph(node, call, sources, step) for _ in range(2))
+        # Another caller may train on what this function returns.
+        is_returned = flow.frame.caller and not returned_by(flow.frame).keys().isdisjoint(sources)
+
+        def is_at_fault() -> bool:
+            return not (is_returned and flow.scope in flow.needs.collectors) and not caller_can_change()
+
+        alone.provided = lambda: is_at_fault() and not is_shared()
+        shared.provided, shared.help = lambda: is_at_fault() and is_shared(), _ALSO_TRAINS
+
+    def _report_graph(self, node: cst.Call, call: Call, sources: list[Value], step: Loop | None) -> Report:
+        flow, assumption = self.flow, self.flow.modules.verdict(call).assumption
         if not call.in_eval_mode and _is_volatile(call):
             why = "`volatile=True` does not turn them off"
         elif call.in_eval_mode or "eval" in flow.scope.uses.called:
@@ -200,9 +243,7 @@ class InferenceWithGrad(Rule):
         report.causes.append((GRADIENTS_ON, (step.node if step else flow.scope.node)))
         report.causes += gradients_on(flow, call.site, within=flow.frame)
         report.causes.append((GRADIENTS_ON, report.node))
-        if flow.frame.caller and not returned_by(flow.frame).keys().isdisjoint(sources):
-            # Another caller may train on what this function returns.
-            report.provided = lambda: flow.scope not in flow.needs.collectors
+        return report
 
     def _differentiates_inside(self, node: cst.Call, call: Call) -> bool:
         """It would raise with gradients off."""
@@ -327,6 +368,15 @@ class InferenceWithGrad(Rule):
             editor.wrap(self.flow.scope, block, "torch.no_grad()") if block else None,
             safe=bool(block) and editor.proves(Proof.can_turn_gradients_off, block),
         )
+
+
+def _evaluating_call(flow: Flow, site: Site) -> Site | None:
+    """That of the function around the site, if the function can train and does not in this call."""
+    frame = site.frame
+    if not (frame.caller and frame.scope.trains and flow.is_own(frame.caller)):
+        return None
+    trains = any(frame.start <= each.site.time <= frame.end for each in flow.trace.backwards)
+    return None if trains else frame.caller
 
 
 def _kept_by_callee(flow: Flow, caller: Frame, keep: Keep) -> Graph | None:

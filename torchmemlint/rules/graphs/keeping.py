@@ -47,7 +47,7 @@ _COSTS: dict[Fate, tuple[Level, str]] = {
 GRADIENTS_ON, SHARED_GRAPH = "gradients are on", "a module carries a graph from step to step"
 _UNNAMED_HOLDERS: dict[type, str] = {cst.Call: "this call", cst.Return: "the function's cache"}
 PUT_OFF = "a generator runs where its items are taken, so put that loop under `torch.no_grad()`"
-SMALL_GRAPH = "the model is small, so it matters only with a very large batch"
+SMALL_GRAPH = "the model is narrow or shallow, so it matters only with a large input"
 
 
 def piles_up(flow: Flow, keep: Keep, graph: Graph) -> Answer:
@@ -223,7 +223,7 @@ class KeepingRule(Rule):
         if is_put_off(keep.loop):
             help = PUT_OFF
         elif _is_inference(flow, keep, graph):
-            help += ", and run the model under `torch.no_grad()`, as it is in eval mode"
+            help += ", and use `torch.no_grad()` while the model is in eval mode"
         report = self.report(
             node,
             message,
@@ -334,12 +334,20 @@ class KeepingRule(Rule):
             if value is None or value is written:
                 continue
             if operands := self._operands(node, value, keep):
-                found += self.terms(operands, keep, graph)
+                parts = self.terms(operands, keep, graph)
+                found += [node] if parts and self._has_other_graphs(node, value, keep, graph) else parts
             elif value in keep.chain or (keep.addition and value.subject is keep.holder):
                 continue
             elif not graph.live.isdisjoint((value, *leaves(value))) or _is_weight_behind(value, graph):
                 found.append(node)
         return found
+
+    def _has_other_graphs(self, node: cst.BaseExpression, value: Value, keep: Keep, graph: Graph) -> bool:
+        """An operand may bring in a graph that the run did not see, so only the whole can be detached."""
+        if not isinstance(node, cst.BinaryOperation) or not value.is_tensor or value in keep.chain:
+            return False
+        others = (each for each in value.parents if each not in graph.live and each.born > keep.loop.start)
+        return any(map(self.flow.graphs.evidence.is_computed, others))
 
     def _operands(self, node: cst.BaseExpression, value: Value, keep: Keep) -> list[cst.BaseExpression]:
         match node:
