@@ -307,5 +307,8 @@ def _note_replaced(value: Value) -> None:
     """Modules are listed once, before the steps begin."""
     if isinstance(value, Container) and not any(isinstance(each, Network) for each in value.members()):
         value.is_replaced, value.is_exact = True, False
+        for each in value.members():
+            if isinstance(each, Container) and each.kind == "tuple":
+                each.is_replaced = True
     elif type(value) is Instance:
         value.is_replaced = True
