@@ -65,6 +65,20 @@ def mentions_anywhere(project: Project, scope: Scope, node: ast.AST) -> list[Men
     return [each for other in scopes for each in _own_mentions(other, node) if _may_share(each, scope)]
 
 
+def of_entries(mention: Mention) -> list[Mention]:
+    """For a mention of a table, what is done with the entries that it takes. Otherwise, itself."""
+    scope, table = mention.scope, parents(mention.scope.node)
+    taken = table[mention.node]
+    if mention.how == "[]" and isinstance(taken, ast.Subscript):
+        return [Mention(_how(taken, table[taken]), scope, taken)]
+    loop = table.get(mention.call) if mention.how in ("items", "values") else None
+    target = loop.target if isinstance(loop, ast.For | ast.comprehension) else None
+    match mention.how, target:
+        case ("values", ast.Name() as entry) | ("items", ast.Tuple([_, ast.Name() as entry])):
+            return mentions_in(scope, entry)
+    return [] if mention.how in ("for", "keys") else [mention]
+
+
 def _own_mentions(scope: Scope, wanted: ast.AST) -> Iterator[Mention]:
     name, uses = last_name(wanted), scope.uses
     if isinstance(wanted, ast.Attribute) and not uses.called.isdisjoint(_BY_STRING):
@@ -83,7 +97,7 @@ def _own_mentions(scope: Scope, wanted: ast.AST) -> Iterator[Mention]:
             yield from [Mention(_how(node, parent), scope, node)] if is_own else []
 
 
-def _how(node: ast.Name | ast.Attribute, parent: ast.AST) -> str:
+def _how(node: ast.Name | ast.Attribute | ast.Subscript, parent: ast.AST) -> str:
     if not isinstance(node.ctx, ast.Load):
         return "="
     match parent:

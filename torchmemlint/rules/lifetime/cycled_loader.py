@@ -67,7 +67,7 @@ class CycledLoader(Rule):
 
     @classmethod
     def wants(cls, scope: Scope, options: AnalysisOptions) -> bool:
-        return "cycle" in scope.called
+        return "cycle" in scope.called | scope.uses.names | scope.uses.attributes
 
     def visit_Call(self, node: cst.Call) -> None:
         for cycle in (each.result for each in self.flow.operations(node, "itertools.cycle")):

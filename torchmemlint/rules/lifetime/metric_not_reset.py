@@ -52,7 +52,7 @@ from torchmemlint.analysis.flow.answers import NO, YES, Answer, mark, maybe, unl
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.lineage import ingredients, name_of
 from torchmemlint.analysis.flow.liveness import parents
-from torchmemlint.analysis.flow.mentions import loops_around, mentions_anywhere, mentions_in
+from torchmemlint.analysis.flow.mentions import loops_around, mentions_anywhere, mentions_in, of_entries
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.steps import Step, during, repetition
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
@@ -67,6 +67,7 @@ from torchmemlint.rules.rule import Report, Rule
 from torchmemlint.settings import AnalysisOptions
 
 _METRICS = torchmetrics.GROWING.union(torchmetrics.STORED_BEFORE)
+_TABLES = (torchmetrics.COLLECTION, "ModuleDict")
 _UPDATES = ("()", "update", "forward")
 _HARMLESS = (*_UPDATES, "compute", "to", "cuda", "eval", "clone")
 # The last is any use that is not listed, as when it is swapped for a new list.
@@ -95,7 +96,7 @@ class MetricNotReset(Rule):
         target, value = node.targets[0].target, node.value
         while moved := receiver(value, "to", "cuda", "clone"):
             value = moved
-        metrics = self.syntax.walk(value) if last_name(value) == torchmetrics.COLLECTION else [value]
+        metrics = self.syntax.walk(value) if last_name(value) in _TABLES else [value]
         for each in metrics if dotted(target) else ():
             for building in self.flow.operations(each, "torchmetrics.*"):
                 if stores := _stores_inputs(building):
@@ -112,7 +113,8 @@ class MetricNotReset(Rule):
 
     def check_metric(self, target: cst.BaseExpression, site: Site, stores: Answer) -> None:
         scope = self.flow.scope
-        uses = mentions_anywhere(self.flow.project, scope, self.syntax.source_of(target))
+        mentions = mentions_anywhere(self.flow.project, scope, self.syntax.source_of(target))
+        uses = [use for each in mentions for use in of_entries(each)]
         if {"getattr", "reset"} <= self.module.called or any(each.how not in _HARMLESS for each in uses):
             return
         outer = loops_around(scope, site.statement)
