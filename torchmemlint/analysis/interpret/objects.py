@@ -199,7 +199,7 @@ def _record(
             with m.aside(cls.body):
                 factory = m.evaluate(factories[0])
             given[name] = m.call(factory, Arguments(), node)
-        elif name not in given and spread and not default:
+        elif name not in given and spread:
             given[name] = functions.spread_to(m, spread, name, node)
     for name, value in given.items():
         set_attribute(m, instance, name, value, node)
