@@ -164,11 +164,8 @@ def define(m: Machine, node: Definition) -> Function:
     frame = m.frame
     closure = frame.closure if frame.scope.is_class and frame.closure else frame
     function = Function(frame.scope.module.scope_of(node, frame.scope), closure)
-    if (
-        not frame.scope.is_class
-        and (closure.closure or m.context.loop)
-        and not isinstance(node, ast.ClassDef)
-    ):
+    is_made_anew = closure.closure or m.context.loop
+    if is_made_anew and not frame.scope.is_class and not isinstance(node, ast.ClassDef):
         defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
         function.defaults = {each: m.evaluate(each) for each in defaults}
     if closure.closure and not frame.scope.is_class and not isinstance(node, ast.Lambda):

@@ -167,7 +167,7 @@ def _set_storage(m: Machine, instance: Instance, storage: Container, node: ast.A
     heap.store_at(m, instance, _STORAGE, storage, node)
 
 
-def _setter(m: Machine, instance: Instance, name: str) -> Function | None:
+def _setter(instance: Instance, name: str) -> Function | None:
     for cls in instance.ancestry.classes:
         scope = cls.scope.setters.get(name)
         if scope:
@@ -274,11 +274,8 @@ def _prepare(m: Machine, instance: Instance, name: str, node: ast.AST) -> None:
     for cls in instance.ancestry.classes:
         for scope in cls.scope.children:
             uses = scope.uses
-            if (
-                name not in uses.stored_attributes
-                or scope in instance.prepared_by
-                or scope.name == "__init__"
-            ):
+            is_done = scope in instance.prepared_by or scope.name == "__init__"
+            if is_done or name not in uses.stored_attributes:
                 continue
             is_a_step = scope.name in HOOK_NAMES or scope.trains or (uses.updates and name in uses.attributes)
             if scope not in running and not is_a_step:
@@ -321,7 +318,7 @@ def store_attribute(m: Machine, owner: Value, name: str, value: Value, node: ast
     home = owner.subject
     if isinstance(home, Instance):
         m.finish_construction(home)
-        if (setter := _setter(m, home, name)) and functions.can_follow(m, setter.scope):
+        if (setter := _setter(home, name)) and functions.can_follow(m, setter.scope):
             m.call(setter, Arguments([value]), node)
             return
         if name not in home.cells and home.cls:

@@ -70,7 +70,7 @@ def call(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value | 
     package, name = path.partition(".")[0], path.rpartition(".")[2]
     first = next(iter(arguments.values()), None)
     if path in python.COLLECTIONS:
-        return _collection(m, path, first, arguments, node)
+        return _collection(m, path, arguments, node)
     if path in python.MAPPINGS:
         return _mapping(m, path, arguments, node)
     if path in _HANDLERS and (result := _HANDLERS[path](m, first or Const(None), arguments, node)):
@@ -121,7 +121,7 @@ def _getter(get: Callable[[Value, ast.AST], Value]) -> Native:
     return Native(lambda given, node: get(next(iter(given.values()), Const(None)), node))
 
 
-def _collection(m: Machine, path: str, source: Value | None, arguments: Arguments, node: ast.AST) -> Value:
+def _collection(m: Machine, path: str, arguments: Arguments, node: ast.AST) -> Value:
     kind = python.COLLECTIONS[path]
     source = arguments.get(0, "iterable") if not path.startswith("queue.") else None
     if isinstance(source, Stream) and source.kind in ("weights", "modules"):
@@ -365,12 +365,8 @@ def _pop(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value
 
 @_handles("super")
 def _super(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value | None:
-    frame = m.frame
-    return (
-        Super(m.here(node), frame.receiver, frame.scope.parent)
-        if frame.receiver and frame.scope.parent
-        else None
-    )
+    receiver, cls = m.frame.receiver, m.frame.scope.parent
+    return Super(m.here(node), receiver, cls) if receiver and cls else None
 
 
 @_handles("getattr")
@@ -441,9 +437,9 @@ def _has_attribute(m: Machine, first: Value, arguments: Arguments, node: ast.AST
 
 @_handles("vars")
 def _vars(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
-    return (
-        objects.attributes_of(m, first, node) if arguments.positional else _reflect(m, first, arguments, node)
-    )
+    if arguments.positional:
+        return objects.attributes_of(m, first, node)
+    return _reflect(m, first, arguments, node)
 
 
 @_handles("type")
@@ -497,18 +493,10 @@ def _is_instance(m: Machine, first: Value, arguments: Arguments, node: ast.AST) 
         return Const(bool(names & python.TYPES_OF_KIND[first.kind]))
     if (first.is_tensor or first.is_object) and names <= python.KNOWN_TYPES and not isinstance(first, Stream):
         return Const(first.is_tensor and bool(names & python.TENSOR_TYPES))
-    if (
-        isinstance(first, Const | Plain)
-        and names <= python.KNOWN_TYPES - python.NUMBER_TYPES
-        and constant(first) is not ...
-    ):
+    if isinstance(first, Const) and names <= python.KNOWN_TYPES - python.NUMBER_TYPES:
         return Const(False)
     if isinstance(first, Instance) and first.cls and isinstance(kinds, Class) and not first.is_entry:
         return Const(any(each.scope is kinds.scope for each in first.ancestry.classes))
     kind: TestKind = "number" if names <= python.NUMBER_TYPES and not isinstance(first, Counter) else "other"
-    return Test(
-        m.here(node),
-        kind,
-        (first,),
-        ("isinstance", first, *sorted(names), *(e for e in given if isinstance(e, Class))),
-    )
+    classes = (each for each in given if isinstance(each, Class))
+    return Test(m.here(node), kind, (first,), ("isinstance", first, *sorted(names), *classes))

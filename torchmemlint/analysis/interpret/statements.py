@@ -104,12 +104,8 @@ def _unpack(m: Machine, value: Value, row: Sequence[ast.AST], target: ast.AST) -
         return [*known[:star], heap.sequence(m, "list", known[star:end], target), *known[end:]]
     parts = []
     for position in range(size):
-        if (
-            isinstance(value, Container)
-            and value.kind != "dict"
-            and position < star
-            and position in value.cells
-        ):
+        is_placed = position < star and position in value.cells
+        if is_placed and isinstance(value, Container) and value.kind != "dict":
             part = heap.load(m, value, Const(position), target)
         elif value.is_object or isinstance(value, Plain | Const):
             part = m.item_of(value, target)
