@@ -117,11 +117,18 @@ def _one_for_each_cause(reports: list[Report], module: Module) -> list[Report]:
         if first is report:
             chosen.append(report)
             heard.update(dict.fromkeys(report.causes, report))
-        elif report.aside and report.node not in (first.node, *(each.node for each in first.trail)):
+        elif _belongs_in_trail(report, first):
             first.trail.append(Mark(module, report.node, report.aside))
             if report.is_part_of_the_fix and first.is_part_of_the_fix and report.answer == first.answer:
                 first.others_to_fix.append(report)
     return chosen
+
+
+def _belongs_in_trail(report: Report, first: Report) -> bool:
+    """The reader will make the same change there, so a doubt about that keeps it out."""
+    if not report.aside or report.node in (first.node, *(each.node for each in first.trail)):
+        return False
+    return report.is_part_of_the_fix or report.answer.truth is first.answer.truth
 
 
 def _rank(report: Report) -> tuple[int, int, bool, bool]:

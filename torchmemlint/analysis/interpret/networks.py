@@ -36,12 +36,14 @@ from torchmemlint.analysis.values.parts import is_weighted, parts_in
 from torchmemlint.analysis.values.trace import Move
 from torchmemlint.knowledge import libraries
 from torchmemlint.knowledge import torch_layers as layers
+from torchmemlint.knowledge.conventions import GRAD_SWITCHES
 from torchmemlint.knowledge.libraries import transformers
 from torchmemlint.knowledge.torch_operations import Effect
 from torchmemlint.project.modules import Scope
 from torchmemlint.project.work import reachable
 
 TRAINING, FROZEN, PLACE = ("training",), ("frozen",), ("place",)
+_MAY_CUT = GRAD_SWITCHES | {"detach", "set_grad_enabled"}
 
 
 def set_state(m: Machine, module: Value, key: Hashable, value: Value, node: ast.AST) -> None:
@@ -175,7 +177,7 @@ def call(m: Machine, network: Network, arguments: Arguments, node: ast.AST) -> V
 def _keeps_or_cuts(forward: Scope) -> bool:
     """The outermost module shapes the result. One inside it matters only if it does that."""
     uses = forward.uses
-    cuts = uses.called & {"detach", "no_grad"} or forward.decorators
+    cuts = uses.called & _MAY_CUT or forward.decorators
     shared = uses.outer or (uses.updates and _uses_a_global_table(forward))
     return bool(uses.stored_attributes or cuts or shared) or forward.adds_to_outside
 
