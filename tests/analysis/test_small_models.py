@@ -55,11 +55,13 @@ def bytes_saved(source, make_input):
     return sum(storage.nbytes() for key, storage in saved.items() if key not in given)
 
 
+@pytest.mark.parametrize("data", ["CIFAR10", "ImageFolder"])
 @pytest.mark.parametrize("seed", range(30))
-def test_a_model_is_called_small_as_its_saved_tensors_show(seed):
+def test_a_model_is_called_small_as_its_saved_tensors_show(seed, data):
+    """For a folder of images, only the model shows their size."""
     dice = random.Random(seed)
     model, batch = MODEL.format(layers=layers_of(dice)), dice.choice([4, 32, 256, 2048])
-    (finding,) = check(model + EVALUATION.format(batch=batch), suspects=True)
+    (finding,) = check(model + EVALUATION.format(batch=batch).replace("CIFAR10", data), suspects=True)
     saved = bytes_saved(model, lambda: torch.empty(batch, 3, 32, 32))
     assert saved < 2 * LIMIT if finding.suspect else saved > LIMIT / 3
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
 from math import prod
 
-from torchmemlint.analysis.flow.lineage import earlier_forms, members, name_of, new_tensors_in
-from torchmemlint.analysis.flow.sizes import parts_of, shape_of
+from torchmemlint.analysis.flow.lineage import earlier_forms, members, new_tensors_in
+from torchmemlint.analysis.flow.sizes import shape_of
+from torchmemlint.analysis.flow.stages import is_unrolled, outputs_for_one_item
 from torchmemlint.analysis.flow.widths import (
     LARGE_BATCH,
     is_shallow,
@@ -15,22 +15,17 @@ from torchmemlint.analysis.flow.widths import (
     reads_tokens,
     whole_models,
 )
-from torchmemlint.analysis.values.base import Loop, Over, Site, Value
-from torchmemlint.analysis.values.data import Call, Item, Result, Tensor, integer
-from torchmemlint.analysis.values.objects import Container, External, Network, Stream, streams_in
+from torchmemlint.analysis.values.base import Loop, Over, Value
+from torchmemlint.analysis.values.data import Call, Item, Result, integer
+from torchmemlint.analysis.values.objects import External, Stream, streams_in
 from torchmemlint.analysis.values.trace import Trace
-from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.knowledge.libraries import vision
 from torchmemlint.project.modules import Module
-from torchmemlint.project.work import reachable
 
 # With each layer's input and output saved in float32, so many outputs come to 10 MB.
 _SMALL_GRAPH = 1_250_000
 # So few items to a batch are large ones, such as all the pixels of an image.
 _TINY_BATCH = 4
-# Pooling nearly always halves both sides of an image.
-_POOLED = 4
-_NO_REPEATS = (Over.CALLS, Over.PARTS)
 
 
 def is_small_graph(sources: list[Value], trace: Trace, module: Module) -> bool:
@@ -39,9 +34,19 @@ def is_small_graph(sources: list[Value], trace: Trace, module: Module) -> bool:
     # A helper that another file gives a small model may serve large ones too.
     if any(each.site.frame.scope.module is not module for each in models):
         return False
-    if size := _numbers_recorded(sources, models, trace):
-        return size < _SMALL_GRAPH
-    return is_shallow(models) and not any(map(_is_unrolled, sources))
+    size = _numbers_recorded(sources, models, trace)
+    if 0 < size < _SMALL_GRAPH:
+        return True
+    if size and _has_batches(sources):
+        return False
+    return bool(models) and all(map(is_shallow, models)) and not any(map(is_unrolled, sources))
+
+
+def _has_batches(sources: list[Value]) -> bool:
+    """Otherwise their size is a mere guess."""
+    loops = (loop for each in sources for loop in each.site.loops())
+    shapes = (shape_of(given) for each in sources if isinstance(each, Result) for given in each.parents)
+    return any(loop.over is Over.LOADER or loop.hook for loop in loops) or any(shapes)
 
 
 def _numbers_recorded(sources: list[Value], models: list[Value], trace: Trace) -> int:
@@ -51,7 +56,7 @@ def _numbers_recorded(sources: list[Value], models: list[Value], trace: Trace) -
         return 0
     loader = _loader_of(outputs[0]) or _like_training(outputs[0], trace)
     batch = _batch_size(outputs[0], loader)
-    size = _outputs_for_one_item(outputs, _pixels(loader)) * (batch or LARGE_BATCH)
+    size = outputs_for_one_item(outputs, _pixels(loader)) * (batch or LARGE_BATCH)
     return size or numbers_recorded(models, batch)
 
 
@@ -66,22 +71,6 @@ def is_short_text(sources: list[Value], state: Value, trace: Trace) -> bool:
     return reads_tokens(models) and 0 < numbers_recorded(models, batch_of(state)) < _SMALL_GRAPH
 
 
-def layers_behind(sources: list[Value]) -> int:
-    """How many layers with weights give those outputs. 0 if that is not known."""
-    outputs = sorted((each for each in sources if isinstance(each, Result)), key=lambda each: each.born)
-    total = 0
-    for stage, repeats in _stages(outputs) if outputs else ():
-        if isinstance(stage, Tensor):
-            continue
-        if not (isinstance(stage, Network) and repeats) or stage.construct or not (stage.cls or stage.layer):
-            return 0
-        if stage.layer in layers.RETURN_TUPLES | layers.FAST_PATH:
-            # It has nodes for each position or each of its own layers.
-            return 0
-        total += repeats * (stage.layer in layers.WEIGHTED)
-    return total
-
-
 def rounds_of(loop: Loop) -> int | None:
     """At most so many. A loader's are known for the well-known data sets."""
     for loader in streams_in(loop.source):
@@ -90,78 +79,6 @@ def rounds_of(loop: Loop) -> int | None:
                 batch = integer(loader.arguments.get(1, "batch_size"))
                 return vision.images_in(dataset) // batch or None if batch else None
     return loop.count if loop.over is Over.UNKNOWN else None
-
-
-def _outputs_for_one_item(outputs: list[Result], pixels: int) -> int:
-    """0 if a size is not known."""
-    total = size = 0
-    for stage, repeats in _stages(outputs):
-        if name_of(stage) in layers.POOLING or getattr(stage, "layer", "") in layers.POOLING:
-            pixels //= _POOLED
-            continue
-        if not isinstance(stage, Network) or stage.construct:
-            return 0
-        if stage.cls or stage.layer in layers.CONTAINERS or not stage.has_weights:
-            continue
-        if stage.layer == "Conv2d":
-            pixels //= _area(stage.arguments.get(3, "stride"))
-        if stage.layer not in layers.NORMALISATIONS:
-            size = _output_size(stage, pixels)
-            if not size * repeats:
-                return 0
-        total += size * repeats
-    return total
-
-
-def _area(sides: Value | None) -> int:
-    """Of a square, or of a pair of sides. What is not known counts as 1."""
-    pair = [each.value for each in sides.cells.values()] if isinstance(sides, Container) else [sides, sides]
-    return prod(integer(each) or 1 for each in pair)
-
-
-def _output_size(layer: Network, pixels: int) -> int:
-    match layer.layer:
-        case "Linear":
-            return integer(layer.arguments.get(1, "out_features")) or 0
-        case "Conv2d":
-            return (integer(layer.arguments.get(1, "out_channels")) or 0) * pixels
-    return 0
-
-
-def _stages(outputs: list[Result]) -> Iterator[tuple[Value, int]]:
-    """The layers and the pooling functions in their order, each with how often it runs, or 0."""
-    start, given = outputs[0].born, set(outputs)
-    computed = reachable(list[Value](outputs), lambda each: each.parents if each.born > start else ())
-    for value in sorted(computed, key=lambda each: each.born):
-        if value in given:
-            assert isinstance(value, Result)
-            calls = _rounds_inside_modules(value.site)
-            callee = value.call.callee
-            for part in parts_of(callee):
-                is_listed = isinstance(part, Network) and part is not callee
-                yield part, calls * (_rounds_since(part.site, callee.site) if is_listed else 1)
-        elif isinstance(value, Tensor) and value.name in layers.POOLING:
-            yield value, 1
-
-
-def _is_unrolled(output: Value) -> bool:
-    """A module's own loop may run its layers many times."""
-    loops = (each for each in output.site.loops() if isinstance(each.frame.receiver, Network))
-    return any(each.frame.scope.name == "forward" and each.over not in _NO_REPEATS for each in loops)
-
-
-def _rounds_inside_modules(site: Site) -> int:
-    loops = (each for each in site.loops() if isinstance(each.frame.receiver, Network))
-    return prod(each.count or 0 for each in loops if each.frame.scope.name == "forward" and _is_written(each))
-
-
-def _rounds_since(part: Site, whole: Site) -> int:
-    """A layer that a loop builds stands for one from each round."""
-    return prod(each.count or 0 for each in set(part.loops()) - set(whole.loops()) if _is_written(each))
-
-
-def _is_written(loop: Loop) -> bool:
-    return loop.over is not Over.CALLS
 
 
 def _loader_of(output: Value) -> Stream | None:

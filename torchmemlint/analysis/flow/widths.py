@@ -70,10 +70,10 @@ def numbers_recorded(models: list[Value], batch: int | None) -> int:
     return rows * sum(width * _copies(each) for each, width in widths.items())
 
 
-def is_shallow(models: list[Value]) -> bool:
-    """They have a few flat layers, so a graph holds little more than the layer that is running."""
+def is_shallow(model: Value) -> bool:
+    """It has a few flat layers, so a graph holds little more than the layer that is running."""
     tensors = 0
-    for part in (each for model in models for each in weighted_parts(model)):
+    for part in weighted_parts(model):
         if _kind(part) in _FLAT and _width(part) < _WIDE:
             tensors += _TENSORS_OF_A_LAYER * _copies(part)
         elif part.is_tensor:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from math import prod
 
-from torchmemlint.analysis.flow.activations import batch_of, is_short_text, layers_behind, rounds_of
+from torchmemlint.analysis.flow.activations import batch_of, is_short_text, rounds_of
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.leaks import Graph
 from torchmemlint.analysis.flow.lineage import SAME_DATA, effect_of, ingredients, name_of, new_tensors_in
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.flow.sizes import shape_of
+from torchmemlint.analysis.flow.stages import layers_behind
 from torchmemlint.analysis.values.base import Loop, Over, Value
 from torchmemlint.analysis.values.data import Test
 from torchmemlint.knowledge.torch_operations import LEGACY_TYPES, Effect
