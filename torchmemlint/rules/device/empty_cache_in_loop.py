@@ -5,8 +5,8 @@ driver, and the next step has to allocate them again.
 
 Calls between phases, every so many steps, or after an out-of-memory error are left alone. So are those in a
 loop whose every round builds the model that it trains. Several calls in a loop that has inner loops of steps,
-as in generating and then training, are suspects. So is a call in a loop that hands a loader to code that was
-not followed.
+as in generating and then training, are suspects. So is a call in a loop that trains nothing, or that hands a
+loader to code that was not followed.
 
 ## Bad
 
@@ -92,6 +92,7 @@ class EmptyCacheInLoop(Rule):
                 "`empty_cache()` is called at every step",
                 when=flow.steps.is_long(step)
                 & unless(self._hands_on_a_loader(step), "each round may go through a whole loader")
+                & unless(not self._is_training(step), "in inference, it may cost little beside a large input")
                 & unless(is_between_phases, "it lies between phases, each of which may be long"),
                 step=step,
                 trail=[repetition(step), mark(site, "the cache is emptied here")],
@@ -112,6 +113,9 @@ class EmptyCacheInLoop(Rule):
         retries = step.source is None and any(hasattr(each, "handlers") for each in body_of(step))
         is_unconditional = all(self._asks_for_a_gpu(guard.test) for guard in site.conditions(step))
         return bool(is_a_step) and is_unconditional and not retries and self.flow.is_own(site)
+
+    def _is_training(self, step: Loop) -> bool:
+        return self.flow.steps.trains(step) or bool(step.hook and step.hook.grad)
 
     def _is_an_experiment(self, step: Loop) -> bool:
         """Each round builds the model that it trains."""
