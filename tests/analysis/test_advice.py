@@ -324,3 +324,15 @@ def scores(prior):
     names = {}
     exec(applied(text, finding.fix), names)
     assert not names["scores"](names["model"])
+
+
+@pytest.mark.parametrize("first", ["(torch.zeros(1, 4), torch.zeros(1, 4))", "None"])
+def test_states_that_are_pairs_or_none_get_no_fix_that_would_raise(first):
+    text = f"""{START}
+cells = torch.nn.ModuleList([torch.nn.LSTMCell(4, 4) for _ in range(2)])
+states = [{first}, {first}]
+for x in loader:
+    states = [cell(x, state) for cell, state in zip(cells, states)]
+    loss = states[0][0].sum(){UPDATE}"""
+    (finding,) = check(text)
+    assert (finding.code, finding.fix) == ("TML103", None)

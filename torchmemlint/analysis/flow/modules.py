@@ -12,7 +12,7 @@ from torchmemlint.analysis.flow.lineage import becomes_an_array
 from torchmemlint.analysis.interpret import networks
 from torchmemlint.analysis.values.base import Over, Role, Value
 from torchmemlint.analysis.values.data import Call, Const, Input, Item, Member, Plain, Result
-from torchmemlint.analysis.values.objects import Instance, Network
+from torchmemlint.analysis.values.objects import External, Instance, Network
 from torchmemlint.knowledge import conventions, libraries
 from torchmemlint.knowledge import torch_layers as layers
 from torchmemlint.project.index import Project
@@ -59,7 +59,7 @@ class Modules:
             return _MODULE
         if callee in self._evidence.losses and self._judges(call):
             return _LOSS
-        if callee.is_object:
+        if callee.is_object or _is_weightless(callee) or _builds_a_part(call):
             return _UNKNOWN
         if conventions.LOSS.means(name) and (self._judges(call) or not callee.roles):
             return Verdict(Kind.LOSS, conventions.LOSS.assumption(name))
@@ -75,19 +75,17 @@ class Modules:
 
     def _of_method(self, call: Call, function: ast.AST) -> Verdict:
         owner = call.receiver or call.callee.home
+        name = last_name(getattr(function, "value", function))
         if call.method == "forward":
-            # Other things have such a method too, as a hidden Markov model does.
-            is_of_a_library = owner is not None and isinstance(owner.subject, Result) and not is_module(owner)
-            return _UNKNOWN if is_of_a_library and not _has_to_do_with_tensors(call) else _MODULE
+            return _of_forward(call, owner, name)
         if not call.receiver and isinstance(owner, Network):
-            return _UNKNOWN if _builds_a_part(call) else _MODULE
+            return _MODULE
         if owner is None or call.method in libraries.GRAPHLESS_METHODS:
             return _UNKNOWN
         is_used_as_tensor = call.result is not None and _is_used_as_tensor(call.result)
         gives_a_tensor = is_used_as_tensor or call.site.context.depth > 0
         if not gives_a_tensor or conventions.INFERENCE_METHOD.means(call.method):
             return _UNKNOWN
-        name = last_name(getattr(function, "value", function))
         is_shown = any(is_module(home) for home in owner.homes())
         if not (is_shown or conventions.MODEL.means(name)):
             return _UNKNOWN
@@ -161,6 +159,24 @@ def _uses_its_module(method: Scope) -> bool:
         for operand in ast.iter_child_nodes(node)
     )
     return any(root_name(each) in (own, "super") for each in operands)
+
+
+def _of_forward(call: Call, owner: Value | None, name: str) -> Verdict:
+    """Other things have such a method too, as a hidden Markov model or a wrapper of a policy does."""
+    if owner is None or is_module(owner) or _has_to_do_with_tensors(call):
+        return _MODULE
+    is_named = conventions.MODEL.means(name) or conventions.LIKELY_MODEL.means(name)
+    if is_named and not isinstance(owner.subject, Result):
+        return Verdict(Kind.MODULE, conventions.MODEL.assumption(name))
+    return _UNKNOWN
+
+
+def _is_weightless(callee: Value) -> bool:
+    """A library gave it, and is known to give no model there. A metric's result may have no graph."""
+    match callee:
+        case Result(call=Call(callee=External(path=path))):
+            return libraries.is_weightless(path)
+    return False
 
 
 def _builds_a_part(call: Call) -> bool:

@@ -190,6 +190,8 @@ class Interpreter(Machine):
             result = objects.named_tuple(self, callee, arguments, node)
         elif objects_among(callee):
             result = self._for_each(callee, lambda leaf: self.call(leaf, arguments, node), node)
+        elif block := networks.stand_in_for(self, callee, node):
+            result = networks.call(self, block, arguments, node)
         return result or opaque.call(self, callee, arguments, node)
 
     def _call_external(self, callee: External, arguments: Arguments, node: ast.AST) -> Value:

@@ -136,6 +136,9 @@ def _unbound(m: Machine, frame: Frame, name: str, node: ast.AST) -> Value:
         return _remember(frame, name, External(conventions.USUAL_IMPORTS[name]))
     with m.aside(frame):
         value = Input(m.here(node), name)
+    if frame.caller and name in frame.scope.locals:
+        # An earlier round of one of this call's loops has bound it.
+        value.born = frame.start
     hint(name, value)
     _remember(frame, name, value)
     return lookup(m, frame, name, node) or value

@@ -16,6 +16,7 @@ from torchmemlint.analysis.values.data import (
     Choice,
     Const,
     Item,
+    Member,
     Result,
     Unknown,
     constant,
@@ -172,6 +173,21 @@ def call(m: Machine, network: Network, arguments: Arguments, node: ast.AST) -> V
         result.is_tensor = bool(network.layer) and network.layer not in layers.RETURN_TUPLES
     assert event.result
     return run_hooks(m, network, arguments, event.result, event.site)
+
+
+def stand_in_for(m: Machine, member: Value, node: ast.AST) -> Network | None:
+    """For one of a `ModuleList` of like blocks, if their `forward` may cut the graph and keeps no state."""
+    row = member.subject.home if isinstance(member, Member | Item) else None
+    if not (isinstance(row, Network) and row.layer == "ModuleList" and row.parents):
+        return None
+    first = row.parents[0]
+    if not isinstance(first, Network) or not first.cls:
+        return None
+    if any(not isinstance(each, Network) or each.cls is not first.cls for each in row.parents):
+        return None
+    forward = objects.find(m, first.cls, "forward", node)
+    uses = forward.scope.uses if isinstance(forward, Function) else None
+    return first if uses and uses.called & _MAY_CUT and not uses.stored_attributes else None
 
 
 def _keeps_or_cuts(forward: Scope) -> bool:

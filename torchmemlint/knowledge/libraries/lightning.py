@@ -49,3 +49,5 @@ LIBRARY = Library(
 EACH_EPOCH = words("training_step validation_step")
 # Before 2.0, a step's outputs are listed for a whole pass if the module has this method.
 COLLECTED_FOR = {f"{stage}_step": f"{stage}_epoch_end" for stage in ("training", "validation", "test")}
+# A module's or a callback's hooks that are given the outputs of each step.
+GIVEN_OUTPUTS = words("on_train_batch_end on_validation_batch_end on_test_batch_end")

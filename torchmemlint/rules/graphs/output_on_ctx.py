@@ -3,6 +3,7 @@
 The output points to its graph node, and that node is `ctx`. The cycle holds the output and the graph
 behind it until Python's cycle collector next runs, which can be many steps later. `save_for_backward`
 stores outputs without the cycle. A further output that may be an index, which has no graph, is a suspect.
+So is one that `backward` removes from `ctx`.
 
 ## Bad
 
@@ -48,6 +49,7 @@ from torchmemlint.analysis.flow.mentions import mentions_in
 from torchmemlint.analysis.values.base import Value
 from torchmemlint.analysis.values.data import Choice, Const, Input, Member, Plain, leaves
 from torchmemlint.findings import Fix
+from torchmemlint.knowledge.python import REMOVES
 from torchmemlint.project.modules import Scope
 from torchmemlint.rules.edits import Editor
 from torchmemlint.rules.patterns import dotted, elements, targets
@@ -85,10 +87,17 @@ class OutputOnCtx(Rule):
         self.report(
             node,
             f"{self.quoted(target)} keeps an output, which points back at `ctx`",
-            when=unless(may_be_index, "this output may be an index, which has no graph"),
+            when=unless(may_be_index, "this output may be an index, which has no graph")
+            & unless(self._is_let_go(target), "`backward` lets go of it, which ends the cycle if it runs"),
             holder=target,
             fix=lambda editor: self._detach(editor, node, kept),
         )
+
+    def _is_let_go(self, target: cst.BaseExpression) -> bool:
+        methods = self.flow.scope.parent.children if self.flow.scope.parent else []
+        attribute = self.syntax.source_of(target)
+        uses = (use for each in methods if each.name == "backward" for use in mentions_in(each, attribute))
+        return any(each.how in ("=", "del[]", "clear", *REMOVES) for each in uses)
 
     def _detach(self, editor: Editor, node: cst.Assign, kept: set[Value]) -> Fix | None:
         target, *others = targets(node)

@@ -56,7 +56,7 @@ from torchmemlint.analysis.flow.lineage import ingredients, name_of
 from torchmemlint.analysis.flow.reach import returned_by
 from torchmemlint.analysis.flow.steps import body_of
 from torchmemlint.analysis.values.base import Value
-from torchmemlint.analysis.values.data import Call, Input, Member, Result, first_value, leaves
+from torchmemlint.analysis.values.data import Call, Const, Input, Member, Result, first_value, leaves
 from torchmemlint.analysis.values.objects import Ancestry, Container, Network
 from torchmemlint.findings import Fix
 from torchmemlint.knowledge import torch_layers as layers
@@ -176,7 +176,7 @@ class UndetachedState(KeepingRule):
             return None
         if not named or not self.flow.is_at(node, states[0].site) or any(map(_is_a_record, states)):
             return None
-        if any(self._is_an_entry(node, each) for each in states):
+        if any(self._is_an_entry(node, each) or _is_nested(each) for each in states):
             return None
         code = "\n".join(_detaching(name, keep, editor.indent_unit) for name, keep in named.items())
         return editor.fix("detach the state where the step begins", editor.insert_first(step, code))
@@ -217,6 +217,14 @@ def _is_a_record(keep: Keep) -> bool:
     """An object or a dict has no `detach`, and its members are not reached by going through it."""
     objects = (each for each in leaves(keep.holder) if each.is_object)
     return any(not isinstance(each, Container) or each.kind == "dict" or each.fields for each in objects)
+
+
+def _is_nested(keep: Keep) -> bool:
+    """Some of its parts have no `detach` either, at first or later."""
+    earlier = [value for _, value in keep.cell.history if value] if keep.cell else []
+    forms = (form for each in (keep.holder, first_value(keep.carried), *earlier) for form in leaves(each))
+    parts = (part for each in forms if isinstance(each, Container) for part in each.members())
+    return any(each.is_object or isinstance(each, Const) or _is_tuple(each) for each in parts)
 
 
 def _is_tuple(state: Value) -> bool | None:

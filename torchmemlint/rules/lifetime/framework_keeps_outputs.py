@@ -8,7 +8,7 @@ are built in code that was not followed.
 
 Before version 2.0, Lightning lists all that a step returns as soon as the module has the matching
 `*_epoch_end` method, even an empty one: in 1.9.5, 40 steps with an output of 262 kB left 10.5 MB. The rule
-reports the batch-sized entries that this method never reads.
+reports the batch-sized entries that neither this method nor an `on_*_batch_end` hook reads.
 
 ## Bad
 
@@ -41,6 +41,8 @@ def evaluate(name, data, accuracy):
 
 from __future__ import annotations
 
+import ast
+
 import libcst as cst
 
 from torchmemlint.analysis.flow.answers import NO, YES, Mark, mark, maybe
@@ -52,6 +54,7 @@ from torchmemlint.analysis.values.data import Arguments, Result, constant
 from torchmemlint.analysis.values.objects import Ancestry, Class, Container, External, Instance
 from torchmemlint.knowledge.libraries import find_hook, holds_models, lightning, transformers
 from torchmemlint.project.modules import Scope
+from torchmemlint.project.work import walk
 from torchmemlint.rules.patterns import dotted, listed
 from torchmemlint.rules.rule import FUNCTIONS, Rule
 from torchmemlint.settings import AnalysisOptions
@@ -114,6 +117,7 @@ class FrameworkKeepsOutputs(Rule):
         flow, result, hook = self.flow, self.flow.value(node.value), self._hook()
         if not (node.value and result and hook) or (wanted := self._keys_read_by(hook)) is None:
             return
+        wanted |= self._keys_for_callbacks()
         if isinstance(result, Container) and result.kind == "dict":
             unread = {key: cell.value for key, cell in result.cells.items() if key not in {"loss", *wanted}}
         else:
@@ -144,6 +148,12 @@ class FrameworkKeepsOutputs(Rule):
                     (each for each in methods if each.name == lightning.COLLECTED_FOR.get(step)), None
                 )
         return None
+
+    def _keys_for_callbacks(self) -> set[object]:
+        """What may be read after each step. One stage's step may hand on what another's returns."""
+        hooks = (each for name in lightning.GIVEN_OUTPUTS for each in self.flow.project.methods(name))
+        nodes = (node for hook in hooks for node in walk(hook.node))
+        return {each.value for each in nodes if isinstance(each, ast.Constant)}
 
     def _keys_read_by(self, hook: Scope) -> set[object] | None:
         """The entries that it takes from the outputs. None if it may take any."""
