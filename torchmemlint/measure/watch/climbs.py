@@ -23,6 +23,8 @@ _SLOWED = 0.3
 _FEWEST_QUIET_STEPS = _FEWEST_MEMBERS = 8
 # It has stopped after this many of its usual gaps without a gain, and this share of the climb.
 GAPS_OF_A_STOP, _SHARE_OF_A_STOP = 3, 0.05
+# It may have stopped after this many of its longest gaps. Epochs of one run differ by less.
+_GAPS_OF_A_PAUSE = 1.5
 # A chain of graphs never shrinks, so one with less than this share of its nodes has been dropped.
 _RESTARTED = 0.9
 
@@ -151,6 +153,13 @@ class Climb(NamedTuple):
     def has_stopped(self, pace: Pace) -> bool:
         """By its length, which is seen between censuses too."""
         return pace.last_seen - pace.last_rise > max(self._quiet(pace), self.span * _SHARE_OF_A_STOP)
+
+    def has_paused(self, pace: Pace) -> bool:
+        """Whether its next gain is overdue, though not by enough to say that none will come."""
+        # Until its length has been seen to rise twice, only the censuses tell the gap.
+        gap = pace.longest_gap if pace.rises >= 2 else max(pace.longest_gap, self.longest_pause)
+        overdue = max(_GAPS_OF_A_PAUSE * max(gap, self.mean_gap), _FEWEST_QUIET_STEPS)
+        return pace.last_seen - pace.last_rise > overdue
 
     def has_slowed(self, pace: Pace) -> bool:
         late = self.after(WARM_UP)

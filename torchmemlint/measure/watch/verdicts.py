@@ -117,7 +117,8 @@ class Growth:
     def is_worth_a_doubt(self) -> bool:
         """Two ever larger tensors in a row are common, and two more members of a container are not."""
         has_gained = self.climb.items_gained >= _RISES_OF_A_DOUBT or self.kind == "graphs" or self.has_risen
-        return self.verdict == "doubt" and has_gained and self.climb.gain.total >= _LEAST_GAIN
+        is_much = self.climb.gain.total >= _LEAST_GAIN or (self.kind == "hooks" and self.has_risen)
+        return self.verdict == "doubt" and has_gained and is_much
 
     @property
     def is_full(self) -> bool:
@@ -220,6 +221,9 @@ def _unreleased(growth: Growth, setting: Setting) -> Growth | None:
         return None
     if reason := _bound(growth, setting):
         return _by_its_members(growth, setting) or _bounded(replace(growth, reason=reason), setting)
+    # Graphs that nothing uses are a fault even if no more of them come.
+    if climb.has_paused(series.pace) and not growth.is_wasted:
+        return _by_its_members(growth, setting) or replace(growth, verdict="doubt")
     # A tensor may be larger only because a sequence is, which tracing tells.
     awaits_tracing = growth.is_replaced and not series.is_traced and climb.rises < 2 * _RISES
     is_small = climb.gain.total < setting.least_gain and growth.kind != "hooks"
