@@ -102,13 +102,13 @@ class Tracer:
 
     def _joining(self, function: Any) -> Any:
         def join_and_call(*args: Any, **kwargs: Any) -> Any:
-            self.join()
+            self.join(is_invited=True)
             return function(*args, **kwargs)
 
         return join_and_call
 
     @undisturbed
-    def join(self) -> None:
+    def join(self, is_invited: bool = False) -> None:
         listeners = [listener for listener in self._listeners if not listener.is_exhausted]
         if not listeners:
             self.leave()
@@ -117,10 +117,11 @@ class Tracer:
         elif sys.gettrace() is None:
             self.joined.add(threading.get_ident())
             frames = [frame for frame in stack(sys._getframe(1)) if not is_own(frame.f_code.co_filename)]
-            for frame in frames:
-                if any(listener.follows(frame) for listener in listeners):
-                    frame.f_trace = self._function
-            if frames:
+            followed = [frame for frame in frames if any(listener.follows(frame) for listener in listeners)]
+            for frame in followed:
+                frame.f_trace = self._function
+            # Listeners call torch, after which an idle thread would pass for one that allocates.
+            if followed or (frames and not is_invited):
                 self._tell(listeners, frames[0], "joined")
             sys.settrace(self._function)
         self._set_profiler(sys.gettrace() is self._function and any(it.functions for it in listeners))

@@ -9,6 +9,8 @@ from typing import Any
 
 # A busy thread makes 35,000 allocations in this time, and the profiler needs 2 kB to hand over each.
 _SECONDS = 0.05
+# As it was before `OtherThreads` wrapped it.
+_start_thread = _thread.start_new_thread
 
 
 class Timer:
@@ -30,7 +32,7 @@ class Timer:
         self._action, self._stopped = action, _thread.allocate_lock()
         self._stopped.acquire()
         # Unlike a `threading.Thread`, the program does not find this one among its own.
-        _thread.start_new_thread(self._run, (self._stopped,))
+        _start_thread(self._run, (self._stopped,))
 
     def stop(self) -> None:
         if self._action:

@@ -122,10 +122,6 @@ class PeakTracker:
         if self.recorder.hears("cpu"):
             self.figures.inexact.add(self.phase)
 
-    def _look_for_threads(self) -> None:
-        if self.recorder.hears("cpu") and self._threads.may_be_working:
-            self._miss_a_thread()
-
     def _resume(self) -> bool:
         may_start = self._is_on and self.recorder.source is None
         if may_start and self.recorder.start(has_steps=self.phase != "loading"):
@@ -144,7 +140,7 @@ class PeakTracker:
             self.figures.count(census, self.phase, self.step)
         if self.recorder.can_drain() and self.recorder.reconcile(census) > _MOST_UNHEARD:
             self.figures.inexact.add(self.phase)
-        self._look_for_threads()
+        self._threads.look()
 
     def loaded(self, batch: Batch) -> None:
         self._loaded = batch if batch.size else None
@@ -253,9 +249,8 @@ class PeakTracker:
             return
         if phase != before:
             self.read_gpus()
+            self._threads.look()
         self.phase, self._loaded = phase, None
-        if phase != before:
-            self._look_for_threads()
         if recorder.source is None or (recorder.source is recorder.host and not recorder.can_drain()):
             self.figures.inexact.add(phase)
         # What was made since the last step, such as this batch, belongs to this phase.
@@ -424,6 +419,7 @@ class PeakTracker:
         # A first step that failed may have been on its way to a backward pass.
         self._has_backward |= has_failed and self.step <= 1
         self.stop_tracing(is_settled)
+        self._threads.look()
         ledger, ended = self.recorder.ledger, self.recorder.undecided_since if with_the_program else None
         if ended:
             self._note(Ledger.steps_ended)
