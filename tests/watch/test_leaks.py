@@ -1,7 +1,10 @@
+import contextlib
 import copy
 import ctypes
 import gc
 import json
+import mmap
+import os
 import runpy
 import sys
 import time
@@ -9,6 +12,7 @@ import tracemalloc
 from collections import defaultdict, deque
 from fnmatch import fnmatchcase
 from itertools import pairwise
+from multiprocessing.shared_memory import SharedMemory
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +26,9 @@ from torchmemlint.runtime.watch.counters import _BLOCK_BYTES
 from torchmemlint.runtime.watch.leaks.recording import Recording
 from torchmemlint.runtime.watch.leaks.series import balance_from_json
 from torchmemlint.runtime.watch.options import Options
+
+LIBC = ctypes.CDLL(None)
+LIBC.mmap.restype = ctypes.c_void_p
 
 
 @pytest.mark.parametrize("program", programs_in(leaky))
@@ -48,6 +55,63 @@ def test_no_false_alarm(program):
         assert {
             it.kept_at and it.kept_at.line: f"{it.holder} {it.reason}" for it in report.bounded
         } == expected
+
+
+SEGMENT = 50 * 4096
+
+
+def by_descriptor(cleanup):
+    descriptor = os.memfd_create("preview")
+    os.write(descriptor, bytes(SEGMENT))
+    cleanup.callback(os.close, descriptor)
+
+
+def by_name(cleanup):
+    segment = SharedMemory(create=True, size=SEGMENT)
+    segment.close()
+    cleanup.callback(segment.unlink)
+
+
+def by_mapping(cleanup, flags=mmap.MAP_SHARED):
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    address = LIBC.mmap(None, SEGMENT, access, flags | mmap.MAP_ANONYMOUS, -1, 0)
+    ctypes.memset(address, 1, SEGMENT)
+    cleanup.callback(LIBC.munmap, ctypes.c_void_p(address), SEGMENT)
+
+
+def by_private_mapping(cleanup):
+    by_mapping(cleanup, mmap.MAP_PRIVATE)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("keep", [by_descriptor, by_name, by_mapping, by_private_mapping])
+def test_memory_outside_the_heap_is_counted_until_it_is_released(keep):
+    def program(is_released):
+        task = Task()
+        for _ in range(60):
+            task.learn()
+            keep(cleanup)
+            if is_released:
+                cleanup.close()
+
+    with contextlib.ExitStack() as cleanup:
+        report = watched(lambda: program(is_released=True))
+        assert report.judged and not report.unexplained, report
+        [growth] = watched(lambda: program(is_released=False)).unexplained
+    assert growth.kind == ("mapped" if keep is by_private_mapping else "shared")
+    assert growth.host_bytes_per_step == pytest.approx(SEGMENT, rel=0.1)
+
+
+@pytest.mark.parametrize(("steps", "leaks"), [(118, 1), (130, 0)])
+def test_a_holder_whose_next_gain_is_overdue_is_not_judged(steps, leaks):
+    def program():
+        task, averages = Task(), {}
+        for step in range(steps):
+            task.learn(2)
+            averages[min(step // 12, 8 + leaks)] = torch.ones(20_000)
+
+    report = watched(program)
+    assert (len(report.leaks), len(report.doubts)) == (leaks, 1 - leaks), report
 
 
 def test_growth_below_the_limit_is_told():

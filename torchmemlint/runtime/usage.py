@@ -61,6 +61,14 @@ def host_bytes() -> int | None:
     return resident_bytes()
 
 
+def anonymous_bytes() -> int:
+    """What the process has mapped for its own writing beside glibc's heap, used or not."""
+    if not (mallinfo := _mallinfo()):
+        return 0
+    heap = mallinfo()
+    return _sum_of("/proc/self/status", ("VmData:",)) * 1024 - int(heap.arena + heap.hblkhd)
+
+
 def resident_bytes() -> int | None:
     """Without shared and file-backed pages, where the system tells them apart."""
     try:

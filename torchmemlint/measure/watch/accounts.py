@@ -43,7 +43,7 @@ _WHOLE = Reading(Size())
 
 
 class Remainder(NamedTuple):
-    # "native", "unnamed", "reserve" or "copied pages".
+    # "native", "shared", "mapped", "unnamed", "reserve" or "copied pages".
     kind: str
     on_device: bool
     bytes_per_step: float
@@ -134,14 +134,19 @@ def remainders(
     found = list(_remainders(stretches[-1], judged, least))
     # A wider census that explains no more does not undo what the narrower ones saw.
     seen = [it for it in balances if it.step <= stretches[-1][-1].step]
-    slight = _at_one_pace(seen, books.on_the_heap, _DOUBTFUL_AT_ONE_PACE)
-    if slight and (slight.bytes_per_step < least or _meets_new_shapes(seen)):
-        slight = None
-    # What comes once an epoch keeps no pace between censuses. A library's first use comes only once.
-    if not (slight or has_leaks or _meets_new_shapes(stretches[-1])):
-        slight = books.steady(stretches[-1], books.on_the_heap, least, 2)
-    if slight and not any(it.kind == "native" and not it.on_device for it in found):
-        found.append(Remainder("native", False, *slight, is_certain=False))
+    for paced, gain, kind in (
+        (books.on_the_heap, books.on_the_heap, "native"),
+        (books.in_shared_memory, books.in_shared_memory, "shared"),
+        (books.in_anonymous_mappings, books.beyond_an_arena, "mapped"),
+    ):
+        slight = _at_one_pace(seen, paced, _DOUBTFUL_AT_ONE_PACE)
+        if slight and (slight.bytes_per_step < least or _meets_new_shapes(seen)):
+            slight = None
+        # What comes once an epoch keeps no pace between censuses. A library's first use comes only once.
+        if not (slight or has_leaks or _meets_new_shapes(stretches[-1])):
+            slight = books.steady(stretches[-1], gain, least, 2)
+        if slight and not any(it.kind == kind and not it.on_device for it in found):
+            found.append(Remainder(kind, False, *slight, is_certain=False))
     return found
 
 
@@ -155,9 +160,10 @@ def slight_remainder(balances: list[Balance], named: list[Series]) -> float:
         rest = _unnamed(named, a, b)
         return rest.total - max(rest.per_weight, 0)
 
+    gains = (books.on_the_heap, books.in_small_objects, books.in_shared_memory, books.on_devices, unnamed)
     found = (
         books.steady(stretches[-1], gain, 1, 2) or _at_one_pace(stretches[-1], gain, _TOLD_AT_ONE_PACE)
-        for gain in (books.on_the_heap, books.in_small_objects, books.on_devices, unnamed)
+        for gain in gains
     )
     return sum(growth.bytes_per_step for growth in found if growth)
 
@@ -181,17 +187,20 @@ def _remainders(balances: list[Balance], judged: list[Series], least: float) -> 
     def native(a: Balance, b: Balance) -> float:
         return books.on_the_heap(a, b) + books.in_small_objects(a, b)
 
+    certain_on_host = _CERTAIN_BESIDE_NEW_SHAPES if _meets_new_shapes(balances) else _CERTAIN
     for gain, kind, on_device, certain in (
         (books.on_devices, "native", True, _CERTAIN),
         (unnamed_on_devices, "unnamed", True, _CERTAIN),
         (books.reserved_on_devices, "reserve", True, _CERTAIN_IN_RESERVE),
-        (native, "native", False, _CERTAIN_BESIDE_NEW_SHAPES if _meets_new_shapes(balances) else _CERTAIN),
+        (native, "native", False, certain_on_host),
+        (books.in_shared_memory, "shared", False, _CERTAIN),
+        (books.beyond_an_arena, "mapped", False, certain_on_host),
         (unnamed_on_host, "unnamed", False, _CERTAIN),
         (books.only_resident, "reserve", False, _CERTAIN_IN_RESERVE),
         (books.in_copied_pages, "copied pages", False, _CERTAIN_IN_COPIES),
     ):
         growth = books.steady(balances, gain, least, PARTS)
-        doubtful = _DOUBTFUL if kind in ("native", "unnamed") else certain
+        doubtful = certain if kind in ("reserve", "copied pages") else _DOUBTFUL
         if growth and growth.bytes >= doubtful:
             yield Remainder(kind, on_device, *growth, growth.bytes >= certain)
         # It may have begun late, or come in jumps.

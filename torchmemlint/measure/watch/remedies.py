@@ -73,6 +73,16 @@ UNEXPLAINED: dict[tuple[str, bool], Remedy] = {
         "no Python object leads to these tensors, so C++ code holds them; "
         "`torch.cuda.memory._record_memory_history()` shows where they are made",
     ),
+    ("shared", False): (
+        None,
+        "a tensor put on a `multiprocessing` queue stays until it is read, so read the queue or give it a "
+        "`maxsize`; `unlink()` each `SharedMemory`, and close each memfd and `mmap`",
+    ),
+    ("mapped", False): (
+        None,
+        "a library maps memory outside the C heap and keeps it, or threads pile up; "
+        "`memray run --native` shows which code calls `mmap`",
+    ),
     ("reserve", True): (
         None,
         "the caching allocator holds freed blocks that fit no later request; pad batches to a few shapes, or "

@@ -90,7 +90,7 @@ class Bounded(Growth):
 
 @dataclass(frozen=True)
 class Unexplained:
-    # "native", "unnamed", "reserve" or "copied pages".
+    # "native", "shared", "mapped", "unnamed", "reserve" or "copied pages".
     kind: str
     rank: int | None
     worker: int | None

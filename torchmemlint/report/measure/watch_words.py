@@ -44,6 +44,8 @@ _ENDINGS = {
 _HARMLESS = {"numbers": "which is a history of numbers", "batch": "as the batches became larger"}
 _UNEXPLAINED = {
     "native": "Native memory",
+    "shared": "Shared memory",
+    "mapped": "Mapped memory",
     "unnamed": "Memory in no one holder",
     "reserve": "The allocator's reserve",
     "copied pages": "Copied memory",

@@ -7,8 +7,9 @@ import time
 
 import torch
 
-from ..usage import Simulator, gpu_usage, host_bytes, private_bytes, resident_bytes
+from ..usage import Simulator, anonymous_bytes, gpu_usage, host_bytes, private_bytes, resident_bytes
 from .leaks.series import Counters
+from .segments import shared_bytes
 
 # The mean size of the objects that Python keeps off the C heap, roughly.
 _BLOCK_BYTES = 48
@@ -23,6 +24,8 @@ def read_counters(forked: bool) -> Counters:
         sum(gpu.allocated for gpu in gpus),
         sum(gpu.reserved for gpu in gpus),
         private_bytes() if forked else 0,
+        shared_bytes(),
+        anonymous_bytes(),
     )
 
 

@@ -17,6 +17,7 @@ from torch.utils.data._utils import fetch, worker
 
 from .patches import Patches
 from .peak.timer import Timer
+from .segments import follow_names
 
 AfterImport = Callable[[str, Callable[[ModuleType], None]], None]
 _IMPLEMENTATIONS = ("_compiled_call_impl", "_call_impl")
@@ -66,6 +67,11 @@ class Hooks:
         self._patches.on_undo(register_module_parameter_registration_hook(self._parameter_hook()).remove)
         self._watch_profilers()
         after_import("torch._dynamo.eval_frame", self._watch_compiler)
+        after_import("multiprocessing.shared_memory", self._watch_segments)
+
+    def _watch_segments(self, module: ModuleType) -> None:
+        if self._installed:
+            follow_names(module, self._patches)
 
     def remove(self) -> None:
         self._installed = False

@@ -19,6 +19,8 @@ NOISE = 256_000
 INEXACT_DATA, _INEXACT_BOOKKEEPING, _BYTES_OF_A_WRAPPER = 0.1, 1.5, 200
 # An allocator's reserve may follow what is in use by this share.
 _SLACK = 0.5
+# Python's arenas may take this many times the estimate for its small objects, and come in this size.
+_ARENAS_FOR_OBJECTS, _ARENA = 4, 2**20
 # The first third of a loop is warm-up. Growth is steady if each later part has a third of the mean rate.
 _WARM_UP = _LEAST_SHARE = 1 / 3
 # The median of so many is not moved by one jump.
@@ -62,6 +64,31 @@ def in_small_objects(a: Balance, b: Balance) -> float:
     return _beyond(_read(a, b).small_objects - seen.small_objects, margin)
 
 
+def in_shared_memory(a: Balance, b: Balance) -> float:
+    return _outside_the_heap(a, b, _read(a, b).shared)
+
+
+def in_anonymous_mappings(a: Balance, b: Balance) -> float:
+    read = _read(a, b)
+    objects = max(read.small_objects, b.counted.small_objects - a.counted.small_objects, 0)
+    mapped = read.anonymous - objects * _ARENAS_FOR_OBJECTS
+    # Most of a thread's stack is never used.
+    return _outside_the_heap(a, b, max(min(mapped, read.resident), 0))
+
+
+def beyond_an_arena(a: Balance, b: Balance) -> float:
+    """Of anonymous mappings. Python may take a new arena at any time, though not at one pace."""
+    return _beyond(in_anonymous_mappings(a, b), _ARENA)
+
+
+def _outside_the_heap(a: Balance, b: Balance, gained: float) -> float:
+    """Less what the census found there, or took to be on the heap though it is not, as pinned tensors."""
+    if gained <= 0:
+        return gained
+    seen = max(b.counted.mapped - a.counted.mapped, 0) + max(-on_the_heap(a, b), 0)
+    return max(_beyond(gained - seen, seen * INEXACT_DATA), 0)
+
+
 def reserved_on_devices(a: Balance, b: Balance) -> float:
     read = _read(a, b)
     return _beyond(read.reserved - read.allocated, abs(read.allocated) * _SLACK)
@@ -70,7 +97,7 @@ def reserved_on_devices(a: Balance, b: Balance) -> float:
 def only_resident(a: Balance, b: Balance) -> float:
     read = _read(a, b)
     margin = abs(read.heap) * _SLACK + abs(read.small_objects)
-    return _beyond(read.resident - read.heap - read.small_objects, margin)
+    return _beyond(read.resident - read.heap - read.small_objects - in_anonymous_mappings(a, b), margin)
 
 
 def in_copied_pages(a: Balance, b: Balance) -> float:

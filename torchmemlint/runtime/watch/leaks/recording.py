@@ -163,7 +163,7 @@ class Recording:
 
     def _in_use(self, counters: Counters) -> float:
         programs = self._own.taken_from(counters)
-        return programs.heap + programs.small_objects + programs.allocated
+        return programs.heap + programs.small_objects + programs.allocated + programs.shared
 
     def _spacing(self, memory: float) -> float:
         rising = self._rising

@@ -24,6 +24,9 @@ class Counters(NamedTuple):
     reserved: float = 0
     # The pages that a forked process no longer shares with its parent.
     private: float = 0
+    # Outside the heap: shared memory, and the process's own mappings, Python's arenas and stacks among them.
+    shared: float = 0
+    anonymous: float = 0
 
 
 class Balance(NamedTuple):
