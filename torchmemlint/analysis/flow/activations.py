@@ -30,15 +30,25 @@ _TINY_BATCH = 4
 
 def is_small_graph(sources: list[Value], trace: Trace, module: Module) -> bool:
     """`sources` are the outputs of the layers that record it, and `module` is the checked file."""
-    models = whole_models(sources, trace)
-    # A helper that another file gives a small model may serve large ones too.
-    if any(each.site.frame.scope.module is not module for each in models):
-        return False
-    size = _numbers_recorded(sources, models, trace)
-    if 0 < size < _SMALL_GRAPH:
+    models = _own_models(sources, trace, module)
+    if models and 0 < _numbers_recorded(sources, models, trace) < _SMALL_GRAPH:
         return True
-    if size and _has_batches(sources):
-        return False
+    return _are_shallow(models, sources) and not _has_batches(sources)
+
+
+def is_shallow_graph(sources: list[Value], trace: Trace, module: Module) -> bool:
+    """Its size is not known, but it holds little more than the forward pass needs without one."""
+    models = _own_models(sources, trace, module)
+    return _are_shallow(models, sources) and not _numbers_recorded(sources, models, trace)
+
+
+def _own_models(sources: list[Value], trace: Trace, module: Module) -> list[Value]:
+    """A helper that another file gives a small model may serve large ones too."""
+    models = whole_models(sources, trace)
+    return models if all(each.site.frame.scope.module is module for each in models) else []
+
+
+def _are_shallow(models: list[Value], sources: list[Value]) -> bool:
     return bool(models) and all(map(is_shallow, models)) and not any(map(is_unrolled, sources))
 
 

@@ -69,7 +69,7 @@ from itertools import islice
 
 import libcst as cst
 
-from torchmemlint.analysis.flow.activations import batch_of, is_one_row, is_small_graph
+from torchmemlint.analysis.flow.activations import batch_of, is_one_row, is_shallow_graph, is_small_graph
 from torchmemlint.analysis.flow.answers import (
     UNKNOWN,
     YES,
@@ -288,6 +288,7 @@ class InferenceWithGrad(Rule):
             (YES if steps.is_around_batches(step) else steps.is_long(step))
             & unless(is_one and not is_large, "each round gives the model a single item")
             & unless(is_small_graph(sources, self.flow.trace, self.module), SMALL_GRAPH)
+            & unless(is_shallow_graph(sources, self.flow.trace, self.module), SMALL_GRAPH)
             & unless(all(map(_may_be_frozen, sources)), "most of the model may be frozen, and record nothing")
             & unless(self._repeats_training(call, step), "the loop's own training takes as much memory")
         )

@@ -3,7 +3,7 @@
 The output points to its graph node, and that node is `ctx`. The cycle holds the output and the graph
 behind it until Python's cycle collector next runs, which can be many steps later. `save_for_backward`
 stores outputs without the cycle. A further output that may be an index, which has no graph, is a suspect.
-So is one that `backward` removes from `ctx`.
+If `backward` removes the output from `ctx`, the cycle remains where no backward pass reaches it.
 
 ## Bad
 
@@ -84,14 +84,17 @@ class OutputOnCtx(Rule):
             return
         first = result.cells[0].value if 0 in result.cells else None
         may_be_index = first and all(isinstance(each, Member) and each not in members(first) for each in kept)
-        self.report(
+        report = self.report(
             node,
             f"{self.quoted(target)} keeps an output, which points back at `ctx`",
-            when=unless(may_be_index, "this output may be an index, which has no graph")
-            & unless(self._is_let_go(target), "`backward` lets go of it, which ends the cycle if it runs"),
+            when=unless(may_be_index, "this output may be an index, which has no graph"),
             holder=target,
             fix=lambda editor: self._detach(editor, node, kept),
         )
+        if self._is_let_go(target):
+            # Such code frees or overwrites the output early, which `save_for_backward` would prevent.
+            report.cost = f"where no backward pass reaches it, {self.cost}"
+            report.help = "store `.detach()` of it"
 
     def _is_let_go(self, target: cst.BaseExpression) -> bool:
         methods = self.flow.scope.parent.children if self.flow.scope.parent else []
