@@ -232,3 +232,44 @@ def test_a_backward_pass_shows_no_graph_in_an_average_of_detached_values(mode):
     text = AVERAGE.format(mode=mode)
     with pytest.raises(RuntimeError) if codes(text) else contextlib.nullcontext():
         exec(text, {})
+
+
+ATTENTION = """
+import torch
+from torch import nn
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.weights = nn.Linear(8, 8), None
+
+    def start(self, inputs):
+        self.weights = torch.zeros_like(inputs)
+
+    def forward(self, query):
+        self.weights = self.mix(self.weights * query)
+        return self.weights
+"""
+DECODER = """
+from torch import nn
+
+
+class Decoder(nn.Module):
+    def __init__(self, registry, kind):
+        super().__init__()
+        self.attend = registry[kind]()
+
+    def forward(self, inputs):
+        self.attend.start(inputs)
+        return [self.attend(each) for each in inputs]
+"""
+
+
+@pytest.mark.parametrize("is_reset", [False, True])
+def test_a_part_may_be_reset_by_a_module_that_never_names_its_class(is_reset, tmp_path):
+    (tmp_path / ".git").mkdir()
+    (tmp_path / "attention.py").write_text(ATTENTION)
+    (tmp_path / "kinds.py").write_text("from attention import Attention\nKINDS = [Attention]\n")
+    (tmp_path / "decoder.py").write_text(DECODER if is_reset else DECODER.replace("attend.start", "attend"))
+    assert bool(check(ATTENTION, tmp_path / "attention.py")) != is_reset

@@ -62,3 +62,11 @@ def encode(encoder, decoder, loader):
     return torch.cat(codes).cpu(), torch.cat(images).cpu()
 """)
     assert finding.code == "TML204" and len(finding.fix.edits) == 2
+
+
+def test_the_callers_of_one_helper_that_lacks_no_grad_are_one_finding():
+    helper = "import torch\nmodel = torch.load('a.pt').eval()\ndef embed(x):\n    return model(x)\n"
+    callers = "for x in loader:\n    print(embed(x).tolist())\n" * 3
+    (finding,) = check(helper + callers)
+    assert sum("too" in each.label for each in finding.trail) == 2
+    assert check(helper.replace("def", "@torch.no_grad()\ndef") + callers) == ()

@@ -12,7 +12,7 @@ from typing import Generic, Protocol, TypeVar
 from torchmemlint.analysis import loop_signs, planning
 from torchmemlint.analysis.flow.answers import YES, Claim, Truth
 from torchmemlint.analysis.flow.holders import arguments_of
-from torchmemlint.analysis.flow.leaks import Needs
+from torchmemlint.analysis.flow.needs import Needs
 from torchmemlint.analysis.flow.questions import Flow
 from torchmemlint.analysis.interpret import entries
 from torchmemlint.analysis.interpret.entries import Entry

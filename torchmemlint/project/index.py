@@ -151,10 +151,11 @@ class Project:
                 return True
         methods = (each for each in cls.children if each not in besides)
         setters = [each for each in methods if _may_reset(each, attribute)]
-        callers = (
-            caller for setter in setters if setter.name != "__init__" for caller in self.callers(setter)
-        )
-        return any(caller.name != "__init__" for caller in callers)
+        # A model's parts often come from a factory, so their user need not import the class.
+        names = {each.name for each in setters} - {"__init__"}
+        users = (scope for name in names for scope in self._around(cls, name) if name in scope.uses.called)
+        callers = (caller for setter in setters if setter.name in names for caller in self.callers(setter))
+        return any(each.name != "__init__" for each in callers) or any(map(_runs_a_step, users))
 
     def _around(self, cls: Scope, word: str) -> Iterator[Scope]:
         """A script that stands alone shares no object with another file."""
@@ -273,6 +274,10 @@ def _names_in(node: ast.Import | ast.ImportFrom) -> list[tuple[str, int]]:
     base, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
     names = [base, *(f"{base}.{alias.name}".strip(".") for alias in node.names)]
     return [(name, level) for name in names if name or level]
+
+
+def _runs_a_step(scope: Scope) -> bool:
+    return scope.is_method and scope.name == "forward"
 
 
 def _may_reset(scope: Scope, attribute: str) -> bool:

@@ -164,9 +164,19 @@ def _takes_no_graph(carried: Carried) -> bool:
     return are_plain and not any(each.has_role(Role.LEAF) for each in parts)
 
 
+def _is_left_on_a_module(member: Member) -> bool:
+    """As a sampler's last log-probability is. A method's own attributes are mostly settings."""
+    owner = member.home
+    if owner is None or owner is member.site.frame.receiver:
+        return False
+    return isinstance(owner, Network) or owner.has_role(Role.MODULE)
+
+
 def _is_collected(value: Value, depth: int = 6) -> bool:
-    """It comes out of a container that other code may have filled with graphs."""
+    """It comes out of a container or a module that other code may have filled with graphs."""
     spend()
+    if isinstance(value, Member) and _is_left_on_a_module(value):
+        return True
     if isinstance(value, Alias) and (value.via.born < 0 or value.via.home is not None):
         return True
     return (

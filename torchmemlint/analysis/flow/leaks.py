@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -10,19 +9,20 @@ from enum import Enum, auto
 from functools import cache, cached_property
 from itertools import islice
 
-from torchmemlint.analysis.flow.answers import NO, UNKNOWN, YES, Answer, Mark, mark, maybe
+from torchmemlint.analysis.flow.answers import NO, UNKNOWN, Answer, Mark, mark, maybe, unless
 from torchmemlint.analysis.flow.graphs import Behind, Graphs
 from torchmemlint.analysis.flow.keeps import Keep, keeps_in, picks_first_round
 from torchmemlint.analysis.flow.lineage import ingredients, name_of
 from torchmemlint.analysis.flow.reach import Reach
 from torchmemlint.analysis.flow.steps import Step, Steps, during
 from torchmemlint.analysis.planning import has_signs
-from torchmemlint.analysis.values.base import Frame, Link, Loop, Over, Site, Value
+from torchmemlint.analysis.values.base import Frame, Link, Loop, Over, Role, Site, Value
 from torchmemlint.analysis.values.data import (
     Carried,
     Choice,
     Const,
     Input,
+    Item,
     Member,
     Plain,
     Result,
@@ -144,7 +144,24 @@ class Leaks:
         assumption = self._graphs.assumption(sources[0])
         origin = _origin(sources[0], blamed, assumption)
         fate = self._fate(keep, sources, backward)
-        return Graph(YES, fate, sources, behind.live, blamed, origin, assumption)
+        exists = unless(self._may_be_no_tensor(behind), "nothing shows that it is a tensor")
+        return Graph(exists, fate, sources, behind.live, blamed, origin, assumption)
+
+    def _may_be_no_tensor(self, behind: Behind) -> bool:
+        """It comes from code that was not followed, which may give numbers or objects as well."""
+        if any(map(_is_used_as_tensor, behind.live)):
+            return False
+        if not self._graphs.evidence.live.keys().isdisjoint(behind.live):
+            return False
+        is_taken_apart = any(isinstance(each, Item) for each in behind.live)
+        return all(self._may_give_anything(each, is_taken_apart) for each in behind.sources)
+
+    def _may_give_anything(self, source: Value, is_taken_apart: bool) -> bool:
+        """A module's call mostly gives tensors. Not so its other methods, or what only a name suggests."""
+        if not isinstance(source, Result) or isinstance(source.call.callee, Network):
+            return False
+        is_guessed = isinstance(source.call.callee, Result) and self._graphs.assumption(source)
+        return bool(is_guessed or is_taken_apart or source.call.method not in ("", "forward"))
 
     def _within_sight(self, blamed: Site, keep: Keep) -> Site:
         """Another file reports what it keeps itself, if it has a step of its own that repeats that."""
@@ -238,6 +255,8 @@ class Leaks:
             return UNKNOWN
         if graph.fate not in (Fate.KEPT, Fate.OF_WEIGHTS) or self._steps.trains(keep.loop):
             return NO
+        if trainer := self._trainer_not_reached(keep):
+            return maybe(f"`{trainer.name}` uses it, and may backpropagate through it")
         is_per_batch = self._steps.kind(keep.loop) >= Step.BATCHES
         # What a model in eval mode gives for each batch, or what goes to the host, is no term of a loss.
         is_result = is_per_batch or name_of(keep.value) == "cpu" or self._steps.loads_its_input(keep.loop)
@@ -250,6 +269,16 @@ class Leaks:
         if (is_per_batch or is_evaluated) and not isinstance(keep.loop.frame.receiver, Network):
             return maybe(f"it {way}, where it may be backpropagated")
         return UNKNOWN
+
+    def _trainer_not_reached(self, keep: Keep) -> Scope | None:
+        """A method of the holder's owner that reads it, and whose backward pass the run did not get to."""
+        seen = {each.site.frame.scope for each in self._run.trace.backwards}
+        for owner in (each for each in keep.owners if isinstance(each, Instance)):
+            name = keep.attribute_of(owner)
+            for method in (each for cls in owner.ancestry.classes for each in cls.scope.children):
+                if name in method.uses.attributes and "backward" in method.uses.called and method not in seen:
+                    return method
+        return None
 
     def _way_out(self, keep: Keep) -> str:
         held, owners = [keep.carried, keep.holder], keep.owners
@@ -268,6 +297,10 @@ class Leaks:
             return False
         readers = self._project.readers(name, instance.cls.scope)
         return self._project.is_common(name) or any(each not in self._run.afterwards for each in readers)
+
+
+def _is_used_as_tensor(value: Value) -> bool:
+    return isinstance(value, Tensor) or value.is_tensor or value.has_role(Role.TENSOR)
 
 
 def _is_a_step(frame: Frame) -> bool:
@@ -374,44 +407,3 @@ def _is_made_here(value: Value) -> bool:
     if isinstance(value, Choice | Carried):
         return all(map(_is_made_here, leaves(value.entry if isinstance(value, Carried) else value)))
     return value.is_object or value.is_tensor
-
-
-class Needs:
-    """What the backward passes of all a file's runs need. It is complete only after the last of them."""
-
-    def __init__(self) -> None:
-        # The calls and targets that keep what a backward pass then takes.
-        self.keeping: set[ast.AST] = set()
-        # The statements that make or keep such a graph, and leak none in that run.
-        self.statements: set[ast.AST] = set()
-        # The functions that collect graphs for their caller's backward pass.
-        self.collectors: set[Scope] = set()
-
-    def is_kept_for_training(self, keep: Keep, graph: Graph) -> bool:
-        """One call may keep several things, and a backward pass need only some."""
-        return {graph.blamed.node, keep.site.node} <= self.keeping
-
-    def note(self, run: Run, reach: Reach, leaks: Leaks) -> None:
-        trace, reached = run.trace, reach.first_backward
-        if not reached:
-            return
-        keeping = [each.site for each in trace.additions if each.holder in reached]
-        chained = {keep.site for keep in leaks.keeps if leaks.graph(keep) and not keep.addition}
-        stores = [each for each in trace.stores if each.value in reached and each.site not in chained]
-        # What follows its backward pass gets there only by a state, which may be reset unseen.
-        late = {each.site for each in stores if each.site.time > reach.last_backward[each.value].site.time}
-        keeping += [each.site for each in stores]
-        keeping += [keep.site for keep in leaks.keeps if leaks.is_beside_what_is_needed(keep)]
-        # A backward pass may take an entry, and not the graph in it.
-        graphs = (
-            (keep, leaks.graph(keep)) for keep in leaks.keeps if keep.is_entry and keep.holder in reached
-        )
-        idle = {keep.site.statement for keep, graph in graphs if graph and graph.fate is Fate.KEPT}
-        keeping = [each for each in keeping if each.statement not in idle]
-        making = [each.site for each in trace.calls if each.result in reached]
-        leaking = {graph.blamed.statement for graph in map(leaks.graph, leaks.keeps) if graph}
-        for keep in (each for each in leaks.keeps if each.holder in reached):
-            if keep.loop.frame.end < reached[keep.holder].site.time:
-                self.collectors.add(keep.loop.frame.scope)
-        self.keeping |= {each.node for site in keeping if site not in late for each in site.stack()}
-        self.statements |= {each.statement for site in keeping + making for each in site.stack()} - leaking

@@ -12,9 +12,10 @@ from torchmemlint.analysis.flow.answers import NO, UNKNOWN, YES, Answer, Mark, m
 from torchmemlint.analysis.flow.graphs import Graphs
 from torchmemlint.analysis.flow.holders import Holders
 from torchmemlint.analysis.flow.keeps import Keep
-from torchmemlint.analysis.flow.leaks import Leaks, Needs
+from torchmemlint.analysis.flow.leaks import Leaks
 from torchmemlint.analysis.flow.lineage import name_of
 from torchmemlint.analysis.flow.modules import is_given, is_module
+from torchmemlint.analysis.flow.needs import Needs
 from torchmemlint.analysis.flow.reach import Reach, spread
 from torchmemlint.analysis.flow.sizes import Sizes
 from torchmemlint.analysis.flow.steps import Event, Step, Steps, assumed_about

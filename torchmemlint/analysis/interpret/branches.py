@@ -136,7 +136,8 @@ def _narrow(m: Machine, test: Test, holds: bool) -> Value | None:
     elif test.kind in ("tensor", "graph") and not holds:
         # What is no tensor may still be a tuple of them.
         other = Unknown(m.here(node), test.parents[:1], Link.MAYBE if test.kind == "tensor" else Link.NONE)
-        other.subject = test.parents[0].subject
+        if not (subject := test.parents[0].subject).is_tensor or test.kind == "graph":
+            other.subject = subject
         return other
     return None
 

@@ -3,6 +3,7 @@
 The cache holds its keys for as long as the process lives. Every model that was ever passed stays in memory
 with all its weights, however it is deleted elsewhere. Tensors are hashed by identity, so they rarely even
 hit. A cache of limited size on a module's own method is a suspect, as most programs build their model once.
+So is a method's cache on which its file calls `cache_clear()`.
 
 ## Bad
 
@@ -84,11 +85,16 @@ class CacheKeepsModel(Rule):
                     cache,
                     f"this cache is keyed on `{parameter}`, and keeps {held} alive",
                     when=unless(size <= SHORT_WINDOW and key.is_tensor, "it holds only the last few")
+                    & unless(self._is_cleared(), "`cache_clear()` may empty it in time")
                     & unless(
                         size < math.inf and self._is_a_layer(key), "it matters only if models are built anew"
                     ),
                 )
                 return
+
+    def _is_cleared(self) -> bool:
+        clearing = self.flow.scope.name, "cache_clear"
+        return any(clearing in each.attribute_calls for each in self.module.scopes)
 
     def _is_a_layer(self, key: Value) -> bool:
         """The method is a module's own, and such a module is mostly built once."""

@@ -4,9 +4,8 @@ It frees no live tensor, so it cures no leak and does not lower the peak. It han
 driver, and the next step has to allocate them again.
 
 Calls between phases, every so many steps, or after an out-of-memory error are left alone. So are those in a
-loop whose every round builds the model that it trains. Several calls in a loop that has inner loops of steps,
-as in generating and then training, are suspects. So is a call in a loop that trains nothing, or that hands a
-loader to code that was not followed.
+loop whose every round builds the model that it trains. It is a suspect in a loop that trains nothing, that
+has inner loops of steps, or that hands a loader to code that was not followed.
 
 ## Bad
 
@@ -85,15 +84,13 @@ class EmptyCacheInLoop(Rule):
                 continue
             if not flow.is_at(node, self._call_in(step, site)):
                 continue
-            has_phases = any(each.frame is step.frame for each in flow.steps.inside(step))
-            is_between_phases = has_phases and len(during(flow.trace.named(_EMPTY_CACHE), step)) > 1
             report = self.report(
                 node,
                 "`empty_cache()` is called at every step",
                 when=flow.steps.is_long(step)
                 & unless(self._hands_on_a_loader(step), "each round may go through a whole loader")
                 & unless(not self._is_training(step), "in inference, it may cost little beside a large input")
-                & unless(is_between_phases, "it lies between phases, each of which may be long"),
+                & unless(self._has_inner_steps(step), "each round may take so long that it costs little"),
                 step=step,
                 trail=[repetition(step), mark(site, "the cache is emptied here")],
                 fix=partial(_remove, call=node, statement=site.statement)
@@ -115,7 +112,10 @@ class EmptyCacheInLoop(Rule):
         return bool(is_a_step) and is_unconditional and not retries and self.flow.is_own(site)
 
     def _is_training(self, step: Loop) -> bool:
-        return self.flow.steps.trains(step) or bool(step.hook and step.hook.grad)
+        return self.flow.steps.trains(step) or bool(step.hook and step.hook.returns_loss)
+
+    def _has_inner_steps(self, step: Loop) -> bool:
+        return any(not each.feeds for each in self.flow.steps.inside(step))
 
     def _is_an_experiment(self, step: Loop) -> bool:
         """Each round builds the model that it trains."""

@@ -85,7 +85,11 @@ class LoaderTensorsKept(CollectingRule):
                 return self.ask_callers(node)
             case _:
                 return None
-        if not has_workers(loader) or not _is_tensor(piece.keep, chain, loader):
+        if (
+            step.over is not Over.LOADER
+            or not has_workers(loader)
+            or not _is_tensor(piece.keep, chain, loader)
+        ):
             return None
         if any(each.place == "device" for each in batch.contents):
             # Its entries were moved in place.

@@ -204,7 +204,7 @@ class InferenceWithGrad(Rule):
             return
 
         def is_shared() -> bool:
-            return blamed.statement in flow.needs.statements
+            return blamed.statement in flow.needs.recording
 
         def caller_can_change() -> bool:
             return is_shared() and caller is not None and caller.statement not in flow.needs.statements
@@ -224,6 +224,7 @@ class InferenceWithGrad(Rule):
 
         alone.provided = lambda: is_at_fault() and not is_shared()
         shared.provided, shared.help = lambda: is_at_fault() and is_shared(), _ALSO_TRAINS
+        shared.answer &= unless(not flow.scope.trains, "another caller may train on what this line records")
 
     def _report_graph(self, node: cst.Call, call: Call, sources: list[Value], step: Loop | None) -> Report:
         flow, assumption = self.flow, self.flow.modules.verdict(call).assumption
@@ -243,6 +244,8 @@ class InferenceWithGrad(Rule):
         report.causes.append((GRADIENTS_ON, (step.node if step else flow.scope.node)))
         report.causes += gradients_on(flow, call.site, within=flow.frame)
         report.causes.append((GRADIENTS_ON, report.node))
+        # One in a helper serves all its callers.
+        report.causes += [(GRADIENTS_ON, call.site.node)] if flow.is_own(call.site) else []
         return report
 
     def _differentiates_inside(self, node: cst.Call, call: Call) -> bool:

@@ -52,7 +52,7 @@ SMALL_GRAPH = "the model is narrow or shallow, so it matters only with a large i
 
 def piles_up(flow: Flow, keep: Keep, graph: Graph) -> Answer:
     """Whether the graphs pile up for nothing, and for long enough to matter."""
-    answer = _piles_up_as_seen(flow, keep, graph)
+    answer = graph.exists & _piles_up_as_seen(flow, keep, graph) if graph.sources else graph.exists
     if answer == YES and keep.module and keep.site.context.depth:
         name = keep.attribute_of(keep.module)
         return unless(_may_be_reset_unseen(flow, keep, name), f"`{name}` may be reset at every step")
@@ -87,8 +87,6 @@ def _is_handed_on(flow: Flow, keep: Keep) -> bool:
 
 
 def _piles_up_as_seen(flow: Flow, keep: Keep, graph: Graph) -> Answer:
-    if graph.exists != YES:
-        return graph.exists
     if all(_may_only_convert(each, keep) for each in graph.sources):
         return maybe("the call may hand its argument back, as a move to a device does")
     if graph.fate is Fate.RAISES:

@@ -144,7 +144,7 @@ class RetainedGraph(Rule):
                 self._is_dropped_in_time(backward, live, loop),
                 "its total is started afresh before the next forward pass",
             ),
-            cost="the activations stay through the next forward pass, which raises the peak",
+            cost="the activations stay for as long as the loss does, which raises the peak",
             help="remove `retain_graph=True`" if is_direct else "pass `False` here",
             step=loop,
             trail=[repetition(loop), *([] if is_direct else [mark(backward.site, "it is retained here")])],
