@@ -273,3 +273,61 @@ def test_a_part_may_be_reset_by_a_module_that_never_names_its_class(is_reset, tm
     (tmp_path / "kinds.py").write_text("from attention import Attention\nKINDS = [Attention]\n")
     (tmp_path / "decoder.py").write_text(DECODER if is_reset else DECODER.replace("attend.start", "attend"))
     assert bool(check(ATTENTION, tmp_path / "attention.py")) != is_reset
+
+
+ASSEMBLED = """
+from torch import nn
+def sequential(*parts):
+    if len(parts) == 1:
+        return parts[0]
+    layers = []
+    for part in parts:
+        if isinstance(part, nn.Sequential):
+            for each in part.children():
+                layers.append(each)
+        elif isinstance(part, nn.Module):
+            layers.append(part)
+    return nn.Sequential(*layers)
+def block(kinds):
+    layers = []
+    for kind in kinds:
+        layers.append(nn.Linear(4, 4) if kind == "L" else nn.ReLU())
+    return sequential(*layers)
+class Denoiser(nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        {start}
+        self.body = sequential(block("LR"), *[block("LR") for _ in range(depth)], block("L"))
+    def forward(self, x):
+        return x - self.body(x)
+def build():
+    return Denoiser(3)
+model = build()
+{freezing}
+collect()
+"""
+
+
+def test_a_layer_is_not_frozen_by_the_model_that_it_is_given_to():
+    given = "self.body(x)", "head(self.body(x))"
+    model = ASSEMBLED.format(start="", freezing="model.requires_grad_(False)").replace(*given)
+    text = (
+        START.replace("model(x)", "model(x, head)")
+        + "head = torch.nn.Linear(4, 4)"
+        + model.replace("self, x", "self, x, head")
+    )
+    assert keeps_a_graph(text)
+    assert codes(text) == ["TML102"]
+
+
+@pytest.mark.parametrize(
+    ("start", "freezing"),
+    [
+        ("", ""),
+        ("", "for name, weight in model.named_parameters(): weight.requires_grad = False"),
+        ("torch.set_grad_enabled(False)", ""),
+    ],
+)
+def test_a_model_that_helpers_put_together_keeps_its_settings(start, freezing):
+    text = START + ASSEMBLED.format(start=start, freezing=freezing)
+    assert codes(text) == ["TML102"] * keeps_a_graph(text)

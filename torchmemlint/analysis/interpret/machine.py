@@ -279,6 +279,10 @@ class Machine(ABC):
             instance.construct = None
             with self.aside(instance.site.frame):
                 construct()
+                left = self.grad.value
+            if left and self.truth(left) is not True:
+                # The constructor turned gradients off, and code since then may have turned them on again.
+                self.grad.value = self.plain(self.statement)
 
 
 class _Within:

@@ -112,7 +112,7 @@ def begin_call(m: Machine, callee: Value, arguments: Arguments, node: ast.AST) -
     for home in callee.homes():
         if isinstance(home, Network) and home.cls and not (home.is_complete or home.is_entry):
             _complete(m, home)
-    training, frozen = state(callee, TRAINING), state(callee, FROZEN)
+    training, frozen = state(callee, TRAINING), state(callee, FROZEN) or _freezing_around(m, callee)
     is_training = training and m.truth(training)
     call = Call(m.here(node), callee.subject, arguments)
     call.in_eval_mode = None if is_training is None else not is_training
@@ -122,6 +122,23 @@ def begin_call(m: Machine, callee: Value, arguments: Arguments, node: ast.AST) -
     if isinstance(callee, Network) or callee.has_role(Role.MODULE):
         m.far_calls = 0
     return call
+
+
+def _freezing_around(m: Machine, layer: Value) -> Value | None:
+    """A layer that went through lists and helpers may have lost its link to the model that runs it.
+
+    One that a model is given as an argument is no part of it.
+    """
+    outermost = [*layer.homes()][-1]
+    frame = m.frame
+    while m.context.depth and frame.caller and isinstance(frame.receiver, Network):
+        given = (frame.cells[each.arg].history[0][1] for each in frame.scope.parameters[1:])
+        if any(each and each.subject is outermost for each in given):
+            return None
+        if frozen := state(frame.receiver, FROZEN):
+            return frozen
+        frame = frame.caller.frame
+    return None
 
 
 def _complete(m: Machine, network: Network) -> None:

@@ -8,8 +8,8 @@ from 167 MB to 102 MB.
 Nearly every loop has a dead variable, so the rule needs evidence of size: a language model from Transformers,
 a head as wide as an embedding of 4,096 rows or more, scores that are shifted by one position, `logits` in a
 function that reads `vocab_size`, or chunks that are fed with `past_key_values`. It is a suspect if the
-vocabulary's size is not known, if the loop evaluates over a loader, or if the code takes only `loss` from the
-output.
+vocabulary's size is not known, if the loop evaluates over a loader or with gradients on, or if the code takes
+only `loss` from the output.
 
 ## Bad
 
@@ -181,6 +181,9 @@ class DeadOutput(Rule):
             when=is_large
             & unless(
                 not backward and loop.over is not Over.CHUNKS, "evaluation may not be where memory peaks"
+            )
+            & unless(
+                not backward and call.site.grad, "the graph may hold as much, which `no_grad` would end"
             ),
             help=f"add `{deletion}` after the last use",
             step=loop,
