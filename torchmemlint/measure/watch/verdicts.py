@@ -7,7 +7,14 @@ from itertools import pairwise
 
 from torchmemlint.measure.watch.climbs import WARM_UP, Climb, climbs, floors
 from torchmemlint.runtime.census.sizes import GARBAGE, Size
-from torchmemlint.runtime.watch.leaks.series import Pace, Series, beyond_metrics, gains_items, is_hooks
+from torchmemlint.runtime.watch.leaks.series import (
+    Pace,
+    Reading,
+    Series,
+    beyond_metrics,
+    gains_items,
+    is_hooks,
+)
 
 # A batch of random size sets four records in a row about once in a hundred; two make a doubt.
 _RISES, _RISES_OF_A_DOUBT = 4, 2
@@ -118,11 +125,13 @@ class Growth:
         """Two ever larger tensors in a row are common, and two more members of a container are not."""
         has_gained = self.climb.items_gained >= _RISES_OF_A_DOUBT or self.kind == "graphs" or self.has_risen
         is_much = self.climb.gain.total >= _LEAST_GAIN or (self.kind == "hooks" and self.has_risen)
+        is_much = is_much or self.is_wasted
         return self.verdict == "doubt" and has_gained and is_much
 
     @property
     def is_full(self) -> bool:
-        return 0 < self.climb.last.limit <= self.climb.last.filled
+        last = self.climb.last
+        return last.is_limited and last.filled >= last.limit
 
     @property
     def final_size(self) -> Size | None:
@@ -229,6 +238,8 @@ def _unreleased(growth: Growth, setting: Setting) -> Growth | None:
     is_small = climb.gain.total < setting.least_gain and growth.kind != "hooks"
     if not growth.has_risen or awaits_tracing or is_small or _may_be_a_mask(growth, setting.work):
         return replace(growth, verdict="doubt")
+    if _may_be_a_limits(growth) and not growth.is_wasted:
+        return replace(growth, verdict="doubt")
     return growth
 
 
@@ -243,7 +254,7 @@ def _by_the_limits_below(growth: Growth, setting: Setting) -> Growth | None:
         return None
     if first.limit_below == last.limit_below:
         points = [
-            (step, it._replace(items=it.filled_below, filled=it.filled_below, limit=it.limit_below))
+            (step, _as_one_queue(it))
             for step, it in growth.climb.points
             if it.limit_below == last.limit_below
         ]
@@ -256,12 +267,28 @@ def _by_the_limits_below(growth: Growth, setting: Setting) -> Growth | None:
     return found
 
 
+def _as_one_queue(reading: Reading) -> Reading:
+    filled = reading.filled_below
+    return reading._replace(
+        items=filled, filled=filled, limit=reading.limit_below, unlimited=reading.unlimited_below
+    )
+
+
+def _may_be_a_limits(growth: Growth) -> bool:
+    """Whether bounded containers are filling, beside others whose bytes cannot be told from theirs."""
+    late = growth.climb.after(0.5)
+    if not late.last.unlimited or late.last.unlimited > late.first.unlimited:
+        return False
+    return len({reading.filled for _, reading in late.points}) > 1
+
+
 def _bound(growth: Growth, setting: Setting) -> str | None:
     series, climb = growth.series, growth.climb
     # A list that begins with None has no slots set aside if it gets longer.
     limits = {round(reading.limit / max(reading.objects, 1)) for _, reading in climb.points if reading.limit}
     outlasts_its_limit = growth.is_wasted or series.is_linked
-    if climb.last.limit and len(limits) == 1 and (growth.is_full or not outlasts_its_limit):
+    is_limited = climb.last.is_limited and len(limits) == 1
+    if is_limited and (growth.is_full or not outlasts_its_limit):
         return "capacity"
     if _fills_in_its_members(growth):
         return "members"
@@ -361,7 +388,7 @@ def _may_be_a_mask(growth: Growth, work: dict[int, int]) -> bool:
 def goes_on(series: Series) -> Growth | None:
     """What it has gained, if it was still rising when last seen, at whatever rate."""
     *released, climb = climbs(series.points, series.pace)
-    if released or climb.last.limit or climb.has_stopped(series.pace) or climb.has_slowed(series.pace):
+    if released or climb.last.is_limited or climb.has_stopped(series.pace) or climb.has_slowed(series.pace):
         return None
     return Growth(series, climb)
 

@@ -27,7 +27,9 @@ class Holder:
     # What follows has a default, since few holders need their own.
     # The entries that a bounded container has, and may have.
     capacity: tuple[float, float] | None = None
-    # The same of the bounded containers below it, and their bytes.
+    # The objects at this path that have no such limit, and their members.
+    unlimited = 0.0
+    # Those three of the paths below it that have bounded containers, and their bytes.
     capped: tuple[float, ...] = ()
     # Of a large container's members, how many have each attribute.
     attributes: dict[str, float] | None = None
@@ -96,6 +98,10 @@ class Holder:
         head.chain = True
         return head
 
+    def note_capacity(self, filled: int, limit: int, weight: float) -> None:
+        before = self.capacity or (0, 0)
+        self.capacity = before[0] + filled * weight, before[1] + limit * weight
+
     def note_origin(self, place: Place, size: float, of_an_input: bool = False) -> None:
         if self.made is None:
             self.made = Counter()
@@ -127,8 +133,11 @@ class Holder:
     def add_to_parent(self) -> None:
         if parent := self.parent:
             parent.whole = list(map(add, parent.whole, self.whole))
-            if capped := (*self.capacity, Size(*self.whole).total) if self.capacity else self.capped:
-                parent.capped = tuple(map(add, parent.capped or (0, 0, 0), capped))
+            capped = self.capped
+            if self.capacity:
+                capped = *self.capacity, self.unlimited, Size(*self.whole).total
+            if capped:
+                parent.capped = tuple(map(add, parent.capped or (0, 0, 0, 0), capped))
             if self.cut:
                 parent.cut = True
             if self.device:

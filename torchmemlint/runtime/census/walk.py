@@ -175,10 +175,19 @@ class Walk:
         own[sizes.OBJECTS] += size * weight
         if size > _LARGE:
             own[sizes.LARGE_OBJECTS] += size * weight
-        if not flat and (limit := capacity(item, layout)):
-            count, most = holder.capacity or (0, 0)
-            holder.capacity = count + limit[0] * weight, most + limit[1] * weight
-        if count := length(item, layout):
+        count = filled = length(item, layout)
+        if not flat:
+            limit = capacity(item, layout)
+            if not limit and (empty := _slots_set_aside(item, layout, count, spread)):
+                filled -= empty
+                limit = filled, count
+            holder.items += filled * weight
+            if limit:
+                holder.note_capacity(*limit, weight)
+            # A tuple beside bounded containers is a key of their dict.
+            elif layout.container is not tuple:
+                holder.unlimited += (1 + count) * weight
+        if count:
             self._visit_members(item, layout, count, holder, weight, spread, flat)
 
     def _count_data(self, item: Any, layout: Layout, holder: Holder, weight: float) -> int:
@@ -213,14 +222,6 @@ class Walk:
     def _visit_members(
         self, item: Any, layout: Layout, count: int, holder: Holder, weight: float, spread: float, flat: bool
     ) -> None:
-        filled = count
-        may_have_slots = layout.container in (list, None) and _FEWEST_SAMPLES < count <= LONGEST_SCAN / spread
-        # A few such members are markers, or numbers like the others.
-        if may_have_slots and not flat and _FEW_REFERENCES < (empty := empty_slots(item, layout)) < count:
-            filled -= empty
-            holder.capacity = filled * weight, count * weight
-        if not flat:
-            holder.items += filled * weight
         if count <= max(self.longest_whole / spread, _WHOLE_IF_NESTED):
             strata = [(members(item, layout, 1, holder.collapsed and layout.container is not dict), 1.0)]
         else:
@@ -242,6 +243,14 @@ class Walk:
             holder.own[sizes.NUMBERS] += len(found) * weight
         else:
             self.offer(found, holder, weight, spread * len(found) if found[0][0] == ANY else spread, flat)
+
+
+def _slots_set_aside(item: Any, layout: Layout, count: int, spread: float) -> int:
+    if layout.container not in (list, None) or not _FEWEST_SAMPLES < count <= LONGEST_SCAN / spread:
+        return 0
+    empty = empty_slots(item, layout)
+    # A few such members are markers, or numbers like the others.
+    return empty if _FEW_REFERENCES < empty < count else 0
 
 
 def _samples(

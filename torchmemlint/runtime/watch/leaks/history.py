@@ -153,7 +153,8 @@ def _reading(holder: Holder) -> Reading:
     shared = sum(holder.shares.values()) if holder.shares else 0
     filled, limit = holder.capacity or (0, 0)
     counts = holder.count, holder.items, shared
-    bounds = filled, limit, holder.unset_attributes, *holder.capped
+    unlimited = holder.unlimited if limit else 0
+    bounds = filled, limit, holder.unset_attributes, unlimited, *holder.capped
     return Reading(Size(*holder.whole), *counts, False, holder.cut, *bounds)
 
 

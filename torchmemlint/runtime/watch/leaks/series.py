@@ -60,10 +60,18 @@ class Reading(NamedTuple):
     limit: float = 0
     # The attributes that only some of the objects have so far.
     unset: float = 0
-    # Of the bounded containers below it: the entries that they have and may have, and their bytes.
+    # The objects that share the path with bounded containers and have no limit, and their members.
+    unlimited: float = 0
+    # The same of the bounded containers below it, and their bytes.
     filled_below: float = 0
     limit_below: float = 0
+    unlimited_below: float = 0
     bytes_below_limits: float = 0
+
+    @property
+    def is_limited(self) -> bool:
+        """One container's limit says nothing of another at its path."""
+        return self.limit > 0 and not self.unlimited
 
 
 Point = tuple[int, Reading]
