@@ -20,7 +20,7 @@ INEXACT_DATA, _INEXACT_BOOKKEEPING, _BYTES_OF_A_WRAPPER = 0.1, 1.5, 200
 # An allocator's reserve may follow what is in use by this share.
 _SLACK = 0.5
 # Python's arenas may take this many times the estimate for its small objects, and come in this size.
-_ARENAS_FOR_OBJECTS, _ARENA = 4, 2**20
+ARENAS_FOR_OBJECTS, ARENA = 4, 2**20
 # The first third of a loop is warm-up. Growth is steady if each later part has a third of the mean rate.
 _WARM_UP = _LEAST_SHARE = 1 / 3
 # The median of so many is not moved by one jump.
@@ -71,14 +71,14 @@ def in_shared_memory(a: Balance, b: Balance) -> float:
 def in_anonymous_mappings(a: Balance, b: Balance) -> float:
     read = _read(a, b)
     objects = max(read.small_objects, b.counted.small_objects - a.counted.small_objects, 0)
-    mapped = read.anonymous - objects * _ARENAS_FOR_OBJECTS
+    mapped = read.anonymous - objects * ARENAS_FOR_OBJECTS
     # Most of a thread's stack is never used.
     return _outside_the_heap(a, b, max(min(mapped, read.resident), 0))
 
 
 def beyond_an_arena(a: Balance, b: Balance) -> float:
     """Of anonymous mappings. Python may take a new arena at any time, though not at one pace."""
-    return _beyond(in_anonymous_mappings(a, b), _ARENA)
+    return _beyond(in_anonymous_mappings(a, b), ARENA)
 
 
 def _outside_the_heap(a: Balance, b: Balance, gained: float) -> float:

@@ -20,6 +20,8 @@ class OwnMemory:
         self._left = 0.0
         self._counts: list[float] = []
         self._rows = 0
+        # The bytes of Python's arenas that its lasting objects are taken to fill.
+        self._arenas = 0.0
 
     def taken_from(self, counters: Counters) -> Counters:
         return Counters(*map(operator.sub, counters, self._own))
@@ -31,6 +33,10 @@ class OwnMemory:
         self._left, self._counts = after.small_objects - before.small_objects, [before.small_objects]
         # A buffer that each census frees, and each step makes again, would add up to growth.
         self._add(Counters(heap=max(after.heap - before.heap, 0), small_objects=self._left))
+        # A search of all objects leaves Python with many arenas. One may come and go at any step.
+        arenas = max(after.anonymous - before.anonymous, -self._own.anonymous)
+        if abs(arenas) > books.ARENA:
+            self._add(Counters(resident=arenas, anonymous=arenas))
 
     @property
     def is_unsettled(self) -> bool:
@@ -60,7 +66,15 @@ class OwnMemory:
             if was_traced:
                 heap = max(heap, books.beyond_its_pace(earlier, so_far, books.on_the_heap))
             self._add(Counters(heap=heap, small_objects=objects))
+            self._note_arenas(so_far.counters.anonymous - earlier[-1].counters.anonymous)
         return balance._replace(counters=self.taken_from(balance.counters))
+
+    def _note_arenas(self, mapped: float) -> None:
+        """Its small objects are taken off the counters, so the arenas for them must be too."""
+        room = max(self._own.small_objects * books.ARENAS_FOR_OBJECTS - self._arenas, 0)
+        arenas = _up_to(mapped, room) // books.ARENA * books.ARENA
+        self._arenas += arenas
+        self._add(Counters(resident=arenas, anonymous=arenas))
 
 
 def _up_to(value: float, limit: float) -> float:
