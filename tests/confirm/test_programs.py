@@ -141,6 +141,23 @@ def test_holders_are_named_with_no_finding_and_no_optimizer(tmp_path):
     assert [(it["holder"], it["kept_at"]["line"]) for it in growth["holders"]] == [("answers", 4)]
 
 
+def test_graphs_that_wait_for_the_same_backward_pass_are_not_told_apart(tmp_path):
+    windows = """
+        import torch
+        cell, h, total = torch.nn.GRUCell(16, 64), torch.zeros(8, 64), 0
+        for t, x in enumerate(torch.randn(400, 8, 16), 1):
+            h = cell(x, h)
+            total = total + h.mean()
+            if t % 64 == 0:
+                total.backward()
+                h, total = h.detach(), 0
+    """
+    write(tmp_path, {"a.py": windows})
+    outcome = confirm(tmp_path, "--at", "a.py:5", "--run", sys.executable, "a.py")
+    assert "has yet to run" in outcome.result("a.py", 5, code=None)["reason"]
+    assert not outcome.report["unexplained"]
+
+
 SELF_AWARE = """
     \"\"\"The docstring.\"\"\"
     import json, sys, weakref

@@ -95,7 +95,9 @@ def unless_a_use_is_due(growth: Judgement, site: Site, record: Record) -> Judgem
     for number, condition in enumerate(site.conditions):
         if condition.kind == "use" and not record.has_seen(number):
             doubt = f"{_quoted(condition, site)} may use it, and has yet to run; raise --steps"
-            return Judgement("inconclusive", f"{growth.reason}, but {doubt}", curve=growth.curve)
+            return Judgement(
+                "inconclusive", f"{growth.reason}, but {doubt}", curve=growth.curve, awaits_a_use=True
+            )
     return growth
 
 

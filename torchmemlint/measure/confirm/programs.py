@@ -60,9 +60,11 @@ def confirm_program(targets: Sequence[Target], command: Sequence[str], options: 
     watch = collector.results(ending.torch, ending.why)
     for process in ranks:
         leaks = [leak for leak in watch.leaks if leak.rank == process.rank]
+        own = [(_result(target, sites, process, ending, options), target) for target in targets]
         rest = list(_unexplained(watch, process.rank, watched))
-        for target in targets:
-            results.append(_balanced(_result(target, sites, process, ending, options), target, leaks, rest))
+        if any(result.judgement.awaits_a_use for result, _ in own):
+            rest = [growth for growth in rest if not any(map(_awaits_training, growth.holders))]
+        results += [_balanced(result, target, leaks, rest) for result, target in own]
         unexplained += rest
     gpus = sorted({gpu for process in ranks for record in process.records.values() for gpu in record.gpus})
     raised = any(result.judgement.verdict == "raises" for result in results)
@@ -93,6 +95,11 @@ def _unexplained(watch: Results, rank: int | None, targets: Sequence[Target]) ->
             curves = (it.curve for it in watch.usage if (it.rank, it.worker) == (rank, rest.worker))
             rate = Rate(rest.device_bytes_per_step or None, rest.host_bytes_per_step)
             yield Unexplained(rank, rate, rest.bytes, next(curves, ()))
+
+
+def _awaits_training(leak: Leak) -> bool:
+    """Before the first backward pass, any graphs may be a part of those that wait for it."""
+    return leak.kind == "graphs" and leak.step_kind in ("call", "batch")
 
 
 def _explains(target: Target, leak: Leak) -> bool:

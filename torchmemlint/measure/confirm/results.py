@@ -45,6 +45,8 @@ class Judgement:
     assumptions: tuple[str, ...] = ()
     # All that the holder gains, where it keeps growing although the line has no excess.
     collected: Rate | None = None
+    # Whether its graphs may be waiting for a backward pass that has yet to run.
+    awaits_a_use: bool = False
 
     @property
     def confirms(self) -> bool:
