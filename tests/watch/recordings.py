@@ -83,6 +83,7 @@ def replay(
         "least": 1000,
         "largest": [],
         "slow": [],
+        "late_chains": [],
     }
     recorded |= {"step_kind": "optimizer", "passes": 0, "at_end_of_pass": False, "has_backward": True}
     recorded |= {"balances": balances, "series": [it.to_json() for it in series], "rooms": {"cpu": 8000 * MB}}

@@ -22,7 +22,9 @@ from watch import healthy, leaky
 from watch.support import Task, marks, programs_in, watched
 
 from torchmemlint.measure.watch.programs import watch_program
-from torchmemlint.runtime.watch.counters import _BLOCK_BYTES
+from torchmemlint.runtime.watch.counters import _BLOCK_BYTES, read_counters
+from torchmemlint.runtime.watch.leaks.books import ARENA
+from torchmemlint.runtime.watch.leaks.own_memory import OwnMemory
 from torchmemlint.runtime.watch.leaks.recording import Recording
 from torchmemlint.runtime.watch.leaks.series import balance_from_json
 from torchmemlint.runtime.watch.options import Options
@@ -381,3 +383,57 @@ def test_a_buffer_that_each_census_frees_is_no_growth(monkeypatch):
     monkeypatch.setattr(Recording, "_attribute", freeing)
     report = watched(program)
     assert report.judged and not report.unexplained, report
+
+
+def test_a_limit_binds_only_its_own_container():
+    def program():
+        task = Task()
+        logs = [deque([0.5], maxlen=80) for _ in range(9)] + [[]]
+        for _ in range(30):
+            task.learn()
+            logs[-1].append(bytes(50_000))
+
+    report = watched(program)
+    assert [it.holder for it in report.leaks] == ["logs[*]"] and not report.bounded, report
+
+
+def test_a_limit_that_fills_beside_what_has_none_is_not_judged():
+    def program():
+        task = Task()
+        logs = [deque(maxlen=80) for _ in range(9)] + [bytearray(1000)]
+        for _ in range(30):
+            task.learn()
+            logs[0].append(bytes(50_000))
+            logs[-1].extend(bytes(50_000))
+
+    report = watched(program)
+    assert not report.bounded and (report.leaks or not report.judged), report
+
+
+def _average_late(task, averages):
+    for step in range(400):
+        task.learn(2)
+        if step >= 300 and step % 10 == 0:
+            averages[0] = sum(it.mean() for it in task.model.parameters()) + averages[0]
+
+
+def test_a_slow_chain_that_begins_late_brings_a_census():
+    def program():
+        _average_late(Task(), [torch.zeros(8)])
+
+    report = watched(program)
+    assert "`averages" in str(report) and (report.leaks or not report.judged), report
+
+
+def test_a_chain_that_no_counter_shows_is_found_at_the_end(monkeypatch):
+    monkeypatch.setattr(Recording, "census_is_due", lambda self, memory: self.loop.steps in range(2, 20))
+    averages = [torch.zeros(8)]
+    report = watched(lambda: _average_late(Task(), averages))
+    assert not report.judged and "`averages`, with its graphs, has gained" in str(report), report
+
+
+def test_the_arenas_that_a_search_leaves_are_not_the_programs():
+    own, before = OwnMemory(), read_counters(forked=False)
+    kept = [(number,) for number in range(500_000)][::1000]
+    own.note_census(before, after := read_counters(forked=False))
+    assert kept and own.taken_from(after).anonymous <= before.anonymous + ARENA

@@ -106,9 +106,14 @@ def slight_in(loop: Judgement) -> Iterator[Slight]:
 def doubts_in(loop: Judgement) -> list[str]:
     doubted = [growth for growth in loop.growths if growth.is_worth_a_doubt]
     gains = [(f"`{written(it.series.path)}`", it.climb.gain.total) for it in doubted]
+    gains += [
+        (f"`{written(tuple(path))}`, with its graphs,", held) for path, held in loop.event["late_chains"]
+    ]
+    unheld: dict[str, float] = defaultdict(float)
     for rest in (it for it in loop.remainders if not it.is_certain):
         subject = "the allocator's reserve" if rest.kind == "reserve" else "memory that no holder explains"
-        gains.append((subject, rest.bytes))
+        unheld[subject] += rest.bytes
+    gains += unheld.items()
     doubts = [
         f"{subject} has gained {size(gain)}; a longer run would tell whether it leaks"
         for subject, gain in sorted(gains, key=lambda entry: -entry[1])[:_MOST_DOUBTS]

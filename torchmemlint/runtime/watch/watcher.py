@@ -344,7 +344,9 @@ class Watcher:
             self._finished = True
             try:
                 self._tracer.leave()
-                self._leaks.finish(cut_short=stopped or error is not None)
+                # A program that failed may have no memory left for a census.
+                may_count = error is None and not self._hooks.backward_passes
+                self._leaks.finish(stopped or error is not None, may_count)
                 self._peak.finish(error is None and not stopped, has_failed=error is not None)
                 self.note_failure(error)
                 if self._clock.main:

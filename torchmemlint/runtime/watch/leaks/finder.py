@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ...census.literals import Source
+from ...census.sizes import Path
 from ...usage import gpu_room, gpu_usage, host_room
 from ..clock import Clock, Loop
 from ..counters import Budget
@@ -197,12 +198,16 @@ class LeakFinder:
             self._search = self._searching = None
             search.abandon()
 
-    def finish(self, cut_short: bool) -> None:
+    def finish(self, cut_short: bool, may_count: bool) -> None:
         self.stop_search()
         for recording in self._recordings.values():
-            self._report(recording, "cut short" if cut_short else "running")
+            with self._budget:
+                chains = recording.late_chains() if may_count and recording.loop is self._clock.main else []
+            self._report(recording, "cut short" if cut_short else "running", chains)
 
-    def _report(self, recording: Recording, state: str = "running") -> None:
+    def _report(
+        self, recording: Recording, state: str = "running", late_chains: Sequence[tuple[Path, float]] = ()
+    ) -> None:
         loop, source, name = recording.loop, self._source, self._device_name
         source.read()
         rooms = {name(f"cuda:{index}"): gpu_room(torch.cuda, index) for index in gpu_usage(torch.cuda)}
@@ -221,5 +226,6 @@ class LeakFinder:
             series=[series_of(own, source, name).to_json() for own in recording.growing[:_MOST_SERIES]],
             slow=[slow_series_of(track, source).to_json() for track in recording.slow[:_MOST_SLOW]],
             largest=[(source.shown(path), size) for path, size in recording.largest],
+            late_chains=[(source.shown(path), size) for path, size in late_chains],
             rooms={**rooms, "cpu": host_room()},
         )

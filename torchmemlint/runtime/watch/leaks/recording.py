@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import heapq
 import itertools
 import math
 import time
@@ -14,13 +15,14 @@ from typing import Any
 from ...census.census import Census, Earlier, undisturbed
 from ...census.graphs import nodes_behind, roots_of, serial
 from ...census.references import Layouts
-from ...census.sizes import GARBAGE, OUTSIDE, Path
+from ...census.sizes import GARBAGE, OUTSIDE, Path, Size
 from ...census.storages import unobserved
 from ...census.strays import Survivors
 from ...census.survey import survey
 from ..clock import Loop
 from ..counters import Budget, read_counters
 from ..peak.tracker import PeakTracker
+from ..tracing import next_node_number
 from . import books
 from .attribution import Growing, growing, slowly_growing
 from .history import History, Track
@@ -39,6 +41,13 @@ _CLOSE_SPACING, _CLOSEST_SPACING = 1.05, 1.01
 _ALARMING_SHARE, _ALARMING_BYTES = 0.1, 4_000_000
 # A rise is news only after so many level steps. One that was always there needs the time for a survey.
 _STEPS_OF_A_LEVEL = 8
+# A chain of graphs is a leak at any rate, and its nodes are on the heap. So a rise there of about sixteen
+# nodes is worth a census. The rise doubles each time, so that a restless heap costs only five.
+_RISE_OF_A_CHAIN = 8_000
+# So many close censuses follow one that finds more graph nodes than ever. A chain may not gain at each.
+_LOOKS_AT_NEW_GRAPHS = 2
+# Gradients are accumulated, and losses kept for a log, over fewer steps than make a chain.
+_STEPS_OF_A_CHAIN = 16
 # A verdict takes this many censuses, so they are taken even beyond the budget.
 _NEEDED = 6
 # So much more may be spent on something that has just begun to grow.
@@ -86,6 +95,12 @@ class Recording:
         # The step of the last exact reading, the lowest since the last census, and a rise worth another.
         self._last_reading, self._level, self._notable_rise = 0, 0.0, books.NOISE
         self._was_level = False
+        # The lowest of the heap alone since the last census, and a rise of it that may be a chain's.
+        self._heap_level, self._rise_of_a_chain = 0.0, _RISE_OF_A_CHAIN
+        # The most graph nodes beside those of holders that have long grown, and the close censuses owed.
+        self._most_nodes, self._owed_to_graphs = 0.0, 0
+        # The number that a new graph node would have got at the last census, and at the last look.
+        self._node_at_census = self._node_at_look = 0
         # The collector's runs and its count after the last census, and the objects since its last run.
         self._collections, self._young_objects, self._uncollected = _collections(), 0, 0
         self._earlier = Earlier()
@@ -120,6 +135,7 @@ class Recording:
             self._own.settle(read_counters(forked=False))
         yield
         self._looked_at, self._looked_until = (self.loop.steps, memory), time.process_time()
+        self._node_at_look = next_node_number()
 
     def census_is_due(self, memory: float) -> bool:
         steps = self.loop.steps
@@ -149,7 +165,10 @@ class Recording:
         if self._rising or not self._was_level:
             return False
         self._peak.catch_up()
-        in_use = self._in_use(read_counters(forked=False))
+        counters = read_counters(forked=False)
+        if self._may_have_a_new_chain(self._own.taken_from(counters).heap):
+            return True
+        in_use = self._in_use(counters)
         # What has been freed since the last census would hide as much growth.
         self._level = min(self._level, in_use)
         rise = in_use - self._level
@@ -159,6 +178,13 @@ class Recording:
             return False
         # A lack of time may delay a verdict, but not prevent one.
         self._notable_rise *= 2
+        return True
+
+    def _may_have_a_new_chain(self, heap: float) -> bool:
+        self._heap_level = min(self._heap_level, heap)
+        if self._rise_of_a_chain > min(heap - self._heap_level, books.NOISE):
+            return False
+        self._rise_of_a_chain *= 2
         return True
 
     def _in_use(self, counters: Counters) -> float:
@@ -173,7 +199,7 @@ class Recording:
         is_alarming = memory > self._memory + (enough if rising else min(enough, _ALARMING_BYTES))
         if is_alarming and has_time:
             return _CLOSEST_SPACING
-        is_new = is_new or (is_alarming and not rising)
+        is_new = is_new or (is_alarming and not rising) or self._owed_to_graphs > 0
         if is_new and self._budget.allows(self._cost - _OVERDRAFT_SECONDS):
             return _CLOSE_SPACING
         is_flat = not rising and memory < self._memory + self._least * (self.loop.steps - self._last)
@@ -194,6 +220,7 @@ class Recording:
             was_traced = origins is not None and origins.was_slow
             self._record(self._census(origins), before, arguments, was_traced)
             self._attribute()
+            self._note_new_graphs()
             report()
             self._cost = time.thread_time() - start
             if self._must_survey():
@@ -207,6 +234,7 @@ class Recording:
         is_level = self._in_use(after) < self._level + books.NOISE
         self._was_level |= is_level and self._last - previous >= _STEPS_OF_A_LEVEL
         self._last_reading, self._level = self._last, self._in_use(after)
+        self._heap_level = self._own.taken_from(after).heap
 
     def _census(self, origins: TracedOrigins | None) -> Census:
         survivors = self._survivors if self.history.may_have_old_garbage() else None
@@ -253,6 +281,39 @@ class Recording:
                 own.track.is_linked = probe.has_linked_members(Layouts())
         self._follow_replaced_tensors()
 
+    def _note_new_graphs(self) -> None:
+        """One census cannot tell a chain from a graph that is made anew at each step."""
+        balances, self._node_at_census = self.history.balances, next_node_number()
+        followed = [it for it in self.growing if len(it.last_climb) >= _NEEDED]
+        nodes = balances[-1].counted.nodes - sum(it.points[-1][1].size.nodes for it in followed)
+        self._owed_to_graphs = max(self._owed_to_graphs - 1, 0)
+        if nodes > self._most_nodes and len(balances) > 1:
+            self._owed_to_graphs = _LOOKS_AT_NEW_GRAPHS
+        self._most_nodes = max(self._most_nodes, nodes)
+
+    def late_chains(self) -> list[tuple[Path, float]]:
+        """A last census, for graphs that began after the one before and were added to in many steps.
+
+        The loop has ended, so its other figures cannot be compared with the earlier ones.
+        """
+        steps = self._looked_at[0] - self._last
+        if not self._last or steps < _STEPS_OF_A_CHAIN:
+            return []
+        first, last = self._node_at_census, self._node_at_look
+        fewest = (last - first) / steps * _STEPS_OF_A_CHAIN
+        known = [it.track.path for it in self.growing if it.rate.nodes]
+        with undisturbed():
+            holders = Census(earlier=self._earlier).holders
+        found: dict[Path, float] = {}
+        # A parent comes before the holders below it.
+        for holder in holders:
+            path, (oldest, newest) = holder.path, holder.serials or (0, 0)
+            if len(path) == 1 or path[0] == GARBAGE or not first <= oldest < min(newest, last) - fewest:
+                continue
+            if not any(path[: len(it)] == it[: len(path)] for it in (*known, *found)):
+                found[path] = Size(*holder.whole).total
+        return list(found.items())
+
     def _must_survey(self) -> bool:
         """Whether objects that the census does not reach may have been piling up."""
         steps = self.loop.steps
@@ -290,8 +351,11 @@ class Recording:
         if strays := [probe for probe in probes if probe.track.is_held_by_a_statement]:
             with undisturbed():
                 outside = Census(followed=self._followed).outside
+            layouts = Layouts()
             for probe in strays:
-                probe.held = outside.get(probe.track.path[1], [])[:_MOST_PROBES]
+                # Libraries, and the watcher itself, have hundreds of small ones.
+                found = outside.get(probe.track.path[1], [])
+                probe.held = heapq.nlargest(_MOST_PROBES, found, lambda it: layouts.of(it).sizeof(it))
 
     def keep_pace(self) -> bool:
         """Looks at the lengths of the growing containers, and says whether one has news."""
