@@ -72,9 +72,10 @@ class OwnMemory:
     def _note_arenas(self, mapped: float) -> None:
         """Its small objects are taken off the counters, so the arenas for them must be too."""
         room = max(self._own.small_objects * books.ARENAS_FOR_OBJECTS - self._arenas, 0)
-        arenas = _up_to(mapped, room) // books.ARENA * books.ARENA
-        self._arenas += arenas
-        self._add(Counters(resident=arenas, anonymous=arenas))
+        # Anything but whole arenas has the program's own mappings in it.
+        if 0 < mapped <= room and mapped % books.ARENA == 0:
+            self._arenas += mapped
+            self._add(Counters(resident=mapped, anonymous=mapped))
 
 
 def _up_to(value: float, limit: float) -> float:
