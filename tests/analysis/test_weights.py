@@ -15,6 +15,8 @@ for x in torch.utils.data.DataLoader(torch.randn(STEPS, 4)):
 """
 COPIES = "[each.detach().clone() for each in model.parameters()]"
 PAIRS = "for copy, weight in zip(kept, model.parameters()): "
+TWIN = "[*(twin := torch.nn.Linear(4, 4).requires_grad_(False)).parameters()]"
+ENTRIES = "for name, copy in twin.state_dict({}).items(): "
 CALL = "kept.append(torch.func.functional_call(model, {}, x))"
 
 
@@ -35,6 +37,8 @@ def nodes(text, steps):
         (COPIES, PAIRS + "copy -= 0.1 * (copy - weight)"),
         (COPIES, PAIRS + "copy.lerp_(weight, 0.1)"),
         (COPIES, PAIRS + "copy.lerp_(weight.detach(), 0.1)"),
+        (TWIN, ENTRIES.format("keep_vars=True") + "copy.lerp_(model.weight.sum(), 0.1)"),
+        (TWIN, ENTRIES.format("") + "copy.lerp_(model.weight.sum(), 0.1)"),
         ("[]", "kept.append(parameters_to_vector(model.parameters()))"),
         ("[]", "kept.append(parameters_to_vector(model.parameters()).detach())"),
         ("[]", "kept.append(parameters_to_vector(each.grad for each in model.parameters()))"),

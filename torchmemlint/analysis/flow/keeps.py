@@ -241,8 +241,16 @@ def _is_bounded(trace: Trace, keep: Keep) -> bool:
         test = trace.tests.get(key)
         if key is _EACH_ROUND or (test and test.period and test.period <= SHORT_WINDOW):
             return True
-        if any(isinstance(each, Window) for each in others):
+        if any(isinstance(each, Window) for each in others) or _starts_an_inner_loop(key, keep.loop):
             return True
+    return False
+
+
+def _starts_an_inner_loop(condition: Hashable, loop: Loop) -> bool:
+    """It holds once in each round, as `position == 0` does."""
+    match condition:
+        case ("==", Counter(loop=inner), "0"):
+            return inner.start > loop.start and inner.feeds is None
     return False
 
 

@@ -296,9 +296,9 @@ def varies(key: Value, loop: Loop) -> bool:
 
 def _counts_rounds(value: Value, loop: Loop) -> bool:
     match value:
-        case Carried() if value.loop is loop:
+        case Carried() if loop in (value.loop, value.loop.feeds):
             return value.next is not value
-        case Counter() | Item() if value.loop is loop:
+        case Counter(loop=Loop() as own) | Item(loop=Loop() as own) if loop in (own, own.feeds):
             return True
         case Plain(name="id"):
             return value.born > loop.start and isinstance(value.parents[0], Result | Tensor)

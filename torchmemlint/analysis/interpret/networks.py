@@ -24,6 +24,7 @@ from torchmemlint.analysis.values.data import (
 )
 from torchmemlint.analysis.values.objects import (
     Container,
+    External,
     ForwardHook,
     Function,
     Instance,
@@ -305,6 +306,9 @@ def call_method(m: Machine, module: Value, name: str, arguments: Arguments, node
             m.here(node), "weights" if name in layers.WEIGHT_METHODS else "modules", (module,), Over.PARTS
         )
         return Stream(m.here(node), "enumerate", (parts,), Over.PARTS) if name.startswith("named_") else parts
+    if name == "state_dict" and constant(arguments.keywords.get("keep_vars")) is True:
+        weights = m.call_method(module, "named_parameters", Arguments(), node)
+        return m.call(External("builtins.dict"), Arguments([weights]), node)
     if name == "get_submodule":
         module.take_role(Role.MODULE)
         return _submodule(m, module, constant(arguments.get(0, "target")), node)

@@ -115,7 +115,9 @@ def instantiate(m: Machine, cls: Class, arguments: Arguments, node: ast.AST) -> 
 def _is_just_a_dict(known: Ancestry) -> bool:
     members = {name for each in known.classes for name in each.scope.locals}
     methods = (method.name for each in known.classes for method in each.scope.children)
-    if members & {"__setitem__", "__getattr__"} or not all(name.startswith("__") for name in methods):
+    if members & {"__setitem__", "__getattr__", "__missing__"} or not all(
+        name.startswith("__") for name in methods
+    ):
         return False
     return any(path in python.MAPPINGS for path in known.external)
 

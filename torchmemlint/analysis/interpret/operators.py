@@ -184,7 +184,9 @@ def subscript(m: Machine, owner: Value, key: Value, node: ast.Subscript) -> Valu
     if isinstance(owner, Instance) and (method := objects.known_attribute(m, owner, "__getitem__", node)):
         return m.call(method, Arguments([key]), node)
     if isinstance(owner, Instance) and owner.storage:
-        return subscript(m, owner.storage, key, node)
+        missing = objects.known_attribute(m, owner, "__missing__", node)
+        made = [m.call(missing, Arguments([key]), node)] if missing else []
+        return m.join([*made, subscript(m, owner.storage, key, node)], node)
     if isinstance(owner, Network) and (position := integer(key)) is not None:
         for layer in networks.layers_in(owner)[position:][:1]:
             return layer

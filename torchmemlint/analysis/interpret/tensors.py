@@ -253,9 +253,11 @@ def write_in_place(m: Machine, target: Value, name: str, values: list[Value], no
 
 def _weights_with(m: Machine, tensor: Value, node: ast.AST) -> Value:
     """A weight that a loop takes from a module is as old as the module, and so is its copy in a list."""
+    for each in tensor.parents if isinstance(tensor, Alias) else [tensor]:
+        match each:
+            case Item(parents=[Stream(kind="weights", parents=[module])]):
+                return heap.member(m, module, _WEIGHTS, node, may_change=False).subject
     match tensor:
-        case Item(parents=[Stream(kind="weights", parents=[module])]):
-            return heap.member(m, module, _WEIGHTS, node, may_change=False).subject
         case Alias(via=table) | Item(parents=[table]) if goes_with_a_weight(tensor):
             return heap.member(m, table, _WEIGHTS, node, may_change=False).subject
     return tensor
