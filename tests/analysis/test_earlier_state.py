@@ -331,3 +331,31 @@ def test_a_layer_is_not_frozen_by_the_model_that_it_is_given_to():
 def test_a_model_that_helpers_put_together_keeps_its_settings(start, freezing):
     text = START + ASSEMBLED.format(start=start, freezing=freezing)
     assert codes(text) == ["TML102"] * keeps_a_graph(text)
+
+
+FROM_A_REGISTRY = """
+import torch
+def train(registry, loader):
+    model, state = registry["memory"](), None
+    for x in loader:
+        output, state = model(x, state)
+        output.sum().backward()
+"""
+MEMORY = """
+import torch
+class Memory(torch.nn.RNN):
+    def forward(self, x, state):
+        output, state = super().forward(x, state)
+        return output, state{}
+"""
+
+
+@pytest.mark.parametrize("cut", ["", ".detach()"])
+def test_a_model_from_a_registry_may_detach_its_own_state(cut, tmp_path):
+    (tmp_path / ".git").mkdir()
+    (tmp_path / "models.py").write_text(MEMORY.format(cut))
+    exec(MEMORY.format(cut) + FROM_A_REGISTRY, names := {})
+    with (
+        pytest.raises(RuntimeError) if check(FROM_A_REGISTRY, tmp_path / "a.py") else contextlib.nullcontext()
+    ):
+        names["train"]({"memory": lambda: names["Memory"](4, 4)}, torch.ones(3, 2, 4))

@@ -19,7 +19,7 @@ from torchmemlint.analysis.flow.sizes import shape_of
 from torchmemlint.analysis.flow.steps import Step, during, repetition
 from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Member, Result, leaves
-from torchmemlint.analysis.values.objects import Container, Lazy, streams_in
+from torchmemlint.analysis.values.objects import Container, Lazy, Network, streams_in
 from torchmemlint.findings import Edit, Fix, Level
 from torchmemlint.knowledge.libraries import accelerate
 from torchmemlint.knowledge.python import REMOVES
@@ -90,7 +90,11 @@ def _piles_up_as_seen(flow: Flow, keep: Keep, graph: Graph) -> Answer:
     if all(_may_only_convert(each, keep) for each in graph.sources):
         return maybe("the call may hand its argument back, as a move to a device does")
     if graph.fate is Fate.RAISES:
-        return YES
+        # Code that is in use does not raise, so a doubt about the graph is mostly right.
+        is_inferred = not any(map(flow.graphs.makes_graph, graph.sources))
+        return unless(is_inferred, "only the backward pass suggests that it has a graph") & unless(
+            _may_be_cut_unseen(flow, keep), "the model was not followed, and may detach it"
+        )
     if graph.fate is Fate.RETAINED:
         # A few backward passes that change no weights may be meant to go through the whole chain.
         return (
@@ -114,6 +118,15 @@ def _piles_up_as_seen(flow: Flow, keep: Keep, graph: Graph) -> Answer:
             "each round gives the model a single token",
         )
     )
+
+
+def _may_be_cut_unseen(flow: Flow, keep: Keep) -> bool:
+    """The state goes through a model of unknown class, and another file has one that detaches something."""
+    callees = (each.call.callee for each in keep.chain if isinstance(each, Result))
+    if all(isinstance(each, Network) for each in callees):
+        return False
+    others = (each for each in flow.project.mentioning("detach") if each is not flow.project.main)
+    return any(scope.is_method and scope.name == "forward" for each in others for scope in each.scopes)
 
 
 def _may_only_convert(source: Value, keep: Keep) -> bool:
