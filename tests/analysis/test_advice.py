@@ -336,3 +336,10 @@ for x in loader:
     loss = states[0][0].sum(){UPDATE}"""
     (finding,) = check(text)
     assert (finding.code, finding.fix) == ("TML103", None)
+
+
+@pytest.mark.parametrize("call", ["unbind()", "split(1)", "chunk(2)", "aminmax()", "flatten()", "max(0)"])
+def test_no_fix_detaches_a_tuple(call):
+    text = f"{START}kept = []\nfor x in loader:\n    kept.append(model(x).{call})\n"
+    (finding,) = check(text)
+    assert not leaks(applied(text, finding.fix)) if finding.fix else "each tensor" in finding.help

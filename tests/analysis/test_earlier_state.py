@@ -354,8 +354,11 @@ class Memory(torch.nn.RNN):
 def test_a_model_from_a_registry_may_detach_its_own_state(cut, tmp_path):
     (tmp_path / ".git").mkdir()
     (tmp_path / "models.py").write_text(MEMORY.format(cut))
+    (tmp_path / "main.py").write_text("import models, training")
     exec(MEMORY.format(cut) + FROM_A_REGISTRY, names := {})
     with (
-        pytest.raises(RuntimeError) if check(FROM_A_REGISTRY, tmp_path / "a.py") else contextlib.nullcontext()
+        pytest.raises(RuntimeError)
+        if check(FROM_A_REGISTRY, tmp_path / "training.py")
+        else contextlib.nullcontext()
     ):
         names["train"]({"memory": lambda: names["Memory"](4, 4)}, torch.ones(3, 2, 4))

@@ -145,6 +145,10 @@ ATTRIBUTES: dict[str, Effect] = {
     **_rows(Effect.EXTRACTS, "device dtype is_cpu is_cuda is_meta is_sparse nbytes ndim requires_grad shape"),
 }
 
+# They give a tuple of tensors.
+SEVERAL = words(
+    "aminmax chunk dsplit hsplit slogdet split split_with_sizes std_mean tensor_split unbind var_mean vsplit"
+)
 # In-place methods that tie the receiver to their arguments' graphs, on top of the history it has.
 IN_PLACE = words(
     """add_ addbmm_ addcdiv_ addcmul_ addmm_ addmv_ addr_ arctan2_ atan2_ baddbmm_ bernoulli_ clamp_

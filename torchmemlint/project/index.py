@@ -158,10 +158,13 @@ class Project:
         return any(each.name != "__init__" for each in callers) or any(map(_runs_a_step, users))
 
     def _around(self, cls: Scope, word: str) -> Iterator[Scope]:
-        """A script that stands alone shares no object with another file."""
-        is_alone = not any(self.imported_by(cls.module)) and not any(self.importers(cls.module))
-        for module in [self.main] if is_alone and cls.module is self.main else self.mentioning(word):
+        is_alone = cls.module is self.main and self.stands_alone()
+        for module in [self.main] if is_alone else self.mentioning(word):
             yield from (scope for scope in module.scopes if scope.parent is not cls)
+
+    def stands_alone(self) -> bool:
+        """The checked file is a script that shares no object with another file."""
+        return not any(self.imported_by(self.main)) and not any(self.importers(self.main))
 
     @cached_property
     def exported_names(self) -> set[str]:

@@ -18,12 +18,12 @@ from torchmemlint.analysis.flow.questions import Flow, anchor
 from torchmemlint.analysis.flow.sizes import shape_of
 from torchmemlint.analysis.flow.steps import Step, during, repetition
 from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
-from torchmemlint.analysis.values.data import Member, Result, leaves
+from torchmemlint.analysis.values.data import Member, Result, Tensor, leaves
 from torchmemlint.analysis.values.objects import Container, Lazy, Network, streams_in
 from torchmemlint.findings import Edit, Fix, Level
 from torchmemlint.knowledge.libraries import accelerate
 from torchmemlint.knowledge.python import REMOVES
-from torchmemlint.knowledge.torch_operations import Effect
+from torchmemlint.knowledge.torch_operations import SEVERAL, Effect
 from torchmemlint.project.trees import last_name
 from torchmemlint.rules.edits import Editor, bracketed, method_call, render
 from torchmemlint.rules.graphs.amounts import are_few_nodes, reads_one_text
@@ -123,7 +123,7 @@ def _piles_up_as_seen(flow: Flow, keep: Keep, graph: Graph) -> Answer:
 def _may_be_cut_unseen(flow: Flow, keep: Keep) -> bool:
     """The state goes through a model of unknown class, and another file has one that detaches something."""
     callees = (each.call.callee for each in keep.chain if isinstance(each, Result))
-    if all(isinstance(each, Network) for each in callees):
+    if all(isinstance(each, Network) for each in callees) or flow.project.stands_alone():
         return False
     others = (each for each in flow.project.mentioning("detach") if each is not flow.project.main)
     return any(scope.is_method and scope.name == "forward" for each in others for scope in each.scopes)
@@ -332,6 +332,8 @@ class KeepingRule(Rule):
 
     def _is_a_bundle(self, term: cst.BaseExpression) -> bool:
         """A tuple, a dict or an object, which has no `detach`."""
+        if isinstance(made := self.flow.value(term), Tensor) and made.name in SEVERAL:
+            return True
         value = None if self._is_tensor(term) else self.flow.value(term)
         bundles = self.flow.graphs.evidence.holders
         options = leaves(value) if value else ()
