@@ -26,6 +26,7 @@ from .batches import Batch
 from .figures import Figures
 from .ledger import Ledger
 from .recorder import Recorder
+from .sources import uses_a_gpu
 from .studies import Studies
 from .study import Study
 from .threads import OtherThreads
@@ -119,7 +120,8 @@ class PeakTracker:
             self._reconcile()
 
     def _miss_a_thread(self) -> None:
-        if self.recorder.hears("cpu"):
+        # A GPU's history hears every thread. The recorder cannot say, as it has no source while it drains.
+        if not uses_a_gpu():
             self.figures.inexact.add(self.phase)
 
     def _resume(self) -> bool:
