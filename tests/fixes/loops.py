@@ -5,7 +5,7 @@ from fixes.parts import Loop, lines, under
 FORWARD = "output = model(x)\nloss = criterion(output, y)"
 UPDATE = "optimizer.zero_grad()\nloss.backward()\noptimizer.step()"
 EACH_BATCH = "for step, (x, y) in enumerate(loader):"
-SEQUENTIAL = "nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))"
+SEQUENTIAL = f"nn.Sequential({'nn.Linear(WIDTH, WIDTH), nn.Tanh(), ' * 4}nn.Linear(WIDTH, 1))"
 BATCHES = "BATCHES = [(torch.randn(ROWS, WIDTH), torch.randn(ROWS, 1)) for _ in range(20)]"
 AUTOCAST = 'with torch.autocast("cpu"):'
 

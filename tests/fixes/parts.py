@@ -6,6 +6,7 @@ import re
 import textwrap
 from dataclasses import dataclass
 
+# Inference in a model of a few layers is only a suspect, and gets no fix.
 SETUP = """\
 import contextlib
 import copy
@@ -26,10 +27,11 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.body = nn.Linear(WIDTH, WIDTH)
+        self.neck = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
         self.head = nn.Linear(WIDTH, 1)
 
     def forward(self, x):
-        return self.head(torch.tanh(self.body(x)))
+        return self.head(self.neck(torch.tanh(self.body(x))))
 
 
 model = Net().to(device)
