@@ -355,6 +355,7 @@ def test_a_model_from_a_registry_may_detach_its_own_state(cut, tmp_path):
     (tmp_path / ".git").mkdir()
     (tmp_path / "models.py").write_text(MEMORY.format(cut))
     (tmp_path / "main.py").write_text("import models, training")
+    (tmp_path / "training.py").write_text(FROM_A_REGISTRY)
     exec(MEMORY.format(cut) + FROM_A_REGISTRY, names := {})
     with (
         pytest.raises(RuntimeError)
@@ -362,3 +363,19 @@ def test_a_model_from_a_registry_may_detach_its_own_state(cut, tmp_path):
         else contextlib.nullcontext()
     ):
         names["train"]({"memory": lambda: names["Memory"](4, 4)}, torch.ones(3, 2, 4))
+
+
+@pytest.mark.parametrize(
+    ("helpers", "may_reach_it"),
+    [
+        ("", False),
+        ("import models", True),
+        ("def build():\n    from models import Memory", True),
+        ("import importlib, sys\nimportlib.import_module(sys.argv[1])", True),
+    ],
+)
+def test_only_a_model_that_a_script_can_reach_may_detach_its_state(helpers, may_reach_it, tmp_path):
+    (tmp_path / ".git").mkdir()
+    (tmp_path / "models.py").write_text(MEMORY.format(".detach()"))
+    (tmp_path / "helpers.py").write_text(helpers)
+    assert bool(check("import helpers" + FROM_A_REGISTRY, tmp_path / "training.py")) is not may_reach_it

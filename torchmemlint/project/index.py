@@ -5,13 +5,15 @@ from __future__ import annotations
 import ast
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Protocol
 
 from torchmemlint.findings import SourceError
 from torchmemlint.project.modules import Module, Scope
 from torchmemlint.project.trees import last_name
+from torchmemlint.project.work import reachable
 from torchmemlint.source import imports
 
 # A tree takes about thirty times the memory of its text.
@@ -22,6 +24,7 @@ MOST_CHARACTERS_READ = 3_000_000
 _FEW_FILES = 20
 # A search that would parse more files than this takes the careful answer.
 _MANY_FILES = 150
+_IMPORT_BY_NAME = {"import_module", "__import__", "spec_from_file_location", "locate", "instantiate"}
 
 
 class Files(Protocol):
@@ -165,6 +168,19 @@ class Project:
     def stands_alone(self) -> bool:
         """The checked file is a script that shares no object with another file."""
         return not any(self.imported_by(self.main)) and not any(self.importers(self.main))
+
+    def in_the_same_program(self, word: str) -> Iterable[Module]:
+        """The files with `word`. A script that nothing imports runs only with those that it imports."""
+        if self.is_common(_stem(self.main.path)) or any(map(self._imports_main, self.importers(self.main))):
+            return self.mentioning(word)
+        program = list(islice(reachable([self.main], self._imported_anywhere_by), _MANY_FILES + 1))
+        if len(program) > _MANY_FILES or any(each.called & _IMPORT_BY_NAME for each in program):
+            return self.mentioning(word)
+        return (each for each in program if word in each.text)
+
+    def _imported_anywhere_by(self, module: Module) -> Iterator[Module]:
+        names = (each for scope in module.scopes for node in scope.uses.imports for each in _names_in(node))
+        return filter(None, (self.imported(name, level, module) for name, level in names))
 
     @cached_property
     def exported_names(self) -> set[str]:

@@ -123,9 +123,9 @@ def _piles_up_as_seen(flow: Flow, keep: Keep, graph: Graph) -> Answer:
 def _may_be_cut_unseen(flow: Flow, keep: Keep) -> bool:
     """The state goes through a model of unknown class, and another file has one that detaches something."""
     callees = (each.call.callee for each in keep.chain if isinstance(each, Result))
-    if all(isinstance(each, Network) for each in callees) or flow.project.stands_alone():
+    if all(isinstance(each, Network) for each in callees):
         return False
-    others = (each for each in flow.project.mentioning("detach") if each is not flow.project.main)
+    others = (each for each in flow.project.in_the_same_program("detach") if each is not flow.project.main)
     return any(scope.is_method and scope.name == "forward" for each in others for scope in each.scopes)
 
 
