@@ -70,3 +70,16 @@ def test_the_callers_of_one_helper_that_lacks_no_grad_are_one_finding():
     (finding,) = check(helper + callers)
     assert sum("too" in each.label for each in finding.trail) == 2
     assert check(helper.replace("def", "@torch.no_grad()\ndef") + callers) == ()
+
+
+def test_a_small_model_that_needs_the_same_remedy_is_in_the_trail():
+    [finding] = check("""
+import torch
+def evaluate(model, loader):
+    head = torch.nn.Linear(4, 4).eval()
+    model.eval()
+    for x in loader:
+        print(model(x).tolist())
+        print(head(x).tolist())
+""")
+    assert finding.span.line == 7 and 8 in {each.span.line for each in finding.trail}

@@ -45,6 +45,8 @@ class Report(Claim):
     follows_from: list[Hashable] = field(default_factory=list)
     # What the trail of that finding says about this place.
     aside: str = ""
+    # The remedy is right here too, though the answer may doubt that it is worth the trouble.
+    is_sure_of_remedy: bool = False
     # The cause ends only if this place is changed too, so its fix joins that of the finding.
     is_part_of_the_fix: bool = False
     others_to_fix: list[Report] = field(default_factory=list)

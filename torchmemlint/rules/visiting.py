@@ -128,7 +128,7 @@ def _belongs_in_trail(report: Report, first: Report) -> bool:
     """The reader will make the same change there, so a doubt about that keeps it out."""
     if not report.aside or report.node in (first.node, *(each.node for each in first.trail)):
         return False
-    return report.is_part_of_the_fix or report.answer.truth is first.answer.truth
+    return report.is_part_of_the_fix or report.is_sure_of_remedy or report.answer.truth is first.answer.truth
 
 
 def _rank(report: Report) -> tuple[int, int, bool, bool]:

@@ -225,6 +225,7 @@ class InferenceWithGrad(Rule):
         alone.provided = lambda: is_at_fault() and not is_shared()
         shared.provided, shared.help = lambda: is_at_fault() and is_shared(), _ALSO_TRAINS
         shared.answer &= unless(not flow.scope.trains, "another caller may train on what this line records")
+        shared.is_sure_of_remedy = False
 
     def _report_graph(self, node: cst.Call, call: Call, sources: list[Value], step: Loop | None) -> Report:
         flow, assumption = self.flow, self.flow.modules.verdict(call).assumption
@@ -237,6 +238,7 @@ class InferenceWithGrad(Rule):
         recorded = self.mark(node, with_assumption("a graph is recorded here", assumption))
         is_needless = self._needs_no_gradients(call.callee) & self._has_one_way(call)
         report = self._report(node, self._matters(call, sources, step) & is_needless, step)
+        report.is_sure_of_remedy = is_needless == YES
         report.cost = f"{why}, so each call holds its activations and raises the peak"
         report.trail = [repetition(step), recorded] if step else [recorded]
         report.fix, report.assumption = lambda editor: self._wrap(editor, step), assumption
