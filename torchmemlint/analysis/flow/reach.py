@@ -94,13 +94,4 @@ def _behind(value: Value) -> Iterator[Value]:
     elif isinstance(value, Carried) and value.next:
         yield value.next
     elif isinstance(value, Function):
-        yield from filter(None, [value.receiver])
-        yield from _captured(value)
-
-
-def _captured(function: Function) -> Iterator[Value]:
-    frame: Frame | None = function.closure
-    while frame:
-        for name in function.scope.free_names & frame.cells.keys():
-            yield from (value for _, value in frame.cells[name].history if value)
-        frame = frame.closure
+        yield from value.captured()

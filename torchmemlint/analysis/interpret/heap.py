@@ -33,7 +33,15 @@ from torchmemlint.analysis.values.data import (
     leaves,
 )
 from torchmemlint.analysis.values.entries import SHORT_WINDOW, Addition, Entries, Window, is_earlier_rounds
-from torchmemlint.analysis.values.objects import Container, ContainerKind, Instance, Network, streams_in
+from torchmemlint.analysis.values.objects import (
+    Container,
+    ContainerKind,
+    Function,
+    Instance,
+    Network,
+    Partial,
+    streams_in,
+)
 from torchmemlint.analysis.values.trace import Drop
 from torchmemlint.knowledge.torch_operations import ZEROS, Effect
 from torchmemlint.project.work import reachable, spend
@@ -140,8 +148,14 @@ def adopt_if_singleton(m: Machine, value: Value, node: ast.AST) -> None:
 
 def is_empty(value: Value) -> bool:
     """It reaches nothing but objects and numbers."""
-    held = reachable([value], lambda each: [leaf for inner in each.contents for leaf in leaves(inner)])
+    held = reachable([value], lambda each: [leaf for inner in _held_by(each) for leaf in leaves(inner)])
     return all(each.is_object or isinstance(each, Const | Plain) for each in held)
+
+
+def _held_by(value: Value) -> Iterable[Value]:
+    if isinstance(value, Function):
+        return [*value.captured(), *value.defaults.values()]
+    return value.parents if isinstance(value, Partial) else value.contents
 
 
 # Load

@@ -144,6 +144,15 @@ class Function(Named):
         # Those of a nested function. The others are made when they are first wanted.
         self.defaults: dict[ast.expr, Value] = {}
 
+    def captured(self) -> Iterator[Value]:
+        """Its receiver, and all that its free variables have held."""
+        yield from filter(None, [self.receiver])
+        frame: Frame | None = self.closure
+        while frame:
+            for name in self.scope.free_names & frame.cells.keys():
+                yield from (value for _, value in frame.cells[name].history if value)
+            frame = frame.closure
+
 
 @dataclass
 class Ancestry:
