@@ -63,7 +63,8 @@ class Plugin:
         from torchmemlint.source.script import Script
 
         if Plugin._linter is None:
-            Plugin._linter = Linter(SettingsFinder({"suspects": self._options.suspects or None}))
+            overrides = {"suspects": self._options.suspects or None, "ignore": self._ignored() or None}
+            Plugin._linter = Linter(SettingsFinder(overrides))
             collect_garbage_rarely()
         linter = Plugin._linter
         path = absolute_path(self._filename)
@@ -78,3 +79,12 @@ class Plugin:
         problems = [(each.span, f"TML000 {each.message}") for each in remarks]
         problems += [(each.span, f"{each.code} {each.message}") for each in findings]
         return [(span.line, span.column, text) for span, text in problems]
+
+    def _ignored(self) -> list[str]:
+        """A finding that flake8 will drop must not stand for one that it would show."""
+        from flake8.style_guide import Decision, DecisionEngine  # type: ignore[import-untyped]
+
+        from torchmemlint.registry import RULES
+
+        decisions = DecisionEngine(self._options)
+        return [code for code in RULES if decisions.decision_for(code) is Decision.Ignored]

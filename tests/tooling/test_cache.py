@@ -77,13 +77,13 @@ def test_content_counts_and_not_size_or_time(project):
     assert project.findings() == []
 
 
-def test_selection_is_free_and_another_version_is_not(project, analysed, monkeypatch):
+def test_another_selection_or_version_checks_again(project, analysed, monkeypatch):
     project.write("train.py", LEAKY)
     assert project.findings("--ignore", "TML101") == []
-    assert len(project.findings()) == len(analysed) == 1
+    assert len(project.findings()) == 1 and len(analysed) == 2
     monkeypatch.setattr(cache, "_tool_digest", lambda: "next version")
     project.check()
-    assert len(analysed) == 2
+    assert len(analysed) == 3
 
 
 @pytest.mark.parametrize(

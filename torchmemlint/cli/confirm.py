@@ -105,7 +105,7 @@ def _targets(arguments: argparse.Namespace) -> tuple[list[Target], list[FileErro
             targets.append(finding_target(len(targets), finding, neighbours, limit))
     for path, cell, line, code in dict.fromkeys(arguments.at):
         try:
-            findings = linter.analyse(os.path.abspath(path), noqa=False).findings
+            findings = linter.all_findings(os.path.abspath(path))
             targets.append(line_target(len(targets), path, cell, line, code, neighbours, findings))
         except SourceError as error:
             errors.append(FileError(relative_path(os.path.abspath(path)), error.message, line, cell=cell))

@@ -10,6 +10,8 @@ from torchmemlint.engine.baseline import Baseline, match, read_baseline
 from torchmemlint.engine.identity import Identity, identities
 from torchmemlint.engine.results import Analysis
 from torchmemlint.findings import Finding
+from torchmemlint.registry import RULES
+from torchmemlint.settings import AnalysisOptions
 from torchmemlint.settings.finder import SettingsFinder
 from torchmemlint.source.files import ProjectFiles
 from torchmemlint.source.patterns import matches
@@ -43,7 +45,15 @@ class Linter:
         self.baselines.clear()
 
     def analyse(self, path: str, *, tree: ast.Module | None = None, noqa: bool = True) -> Analysis:
-        return self._analyser.analyse(path, self.finder.for_file(path).analysis, tree=tree, noqa=noqa)
+        return self._analyser.analyse(path, self.options_for(path), tree=tree, noqa=noqa)
+
+    def all_findings(self, path: str) -> tuple[Finding, ...]:
+        """Silenced ones too, and those of rules that are not selected."""
+        return self._analyser.analyse(path, self.finder.for_file(path).analysis, noqa=False).findings
+
+    def options_for(self, path: str) -> AnalysisOptions:
+        left_out = sorted(set(RULES) - self.enabled_codes(path))
+        return self.finder.for_file(path).analysis._replace(left_out=tuple(left_out))
 
     def enabled_codes(self, path: str) -> frozenset[str]:
         settings = self.finder.for_file(path)
@@ -54,9 +64,7 @@ class Linter:
         return codes
 
     def enabled(self, path: str, analysis: Analysis) -> list[Finding]:
-        codes = self.enabled_codes(path) if analysis.findings else frozenset()
-        suspects = bool(codes) and self.finder.for_file(path).suspects
-        return [each for each in analysis.findings if each.code in codes and (suspects or not each.suspect)]
+        return [each for each in analysis.findings if not each.suspect or self.finder.for_file(path).suspects]
 
     def select(self, path: str, analysis: Analysis) -> Selection:
         findings = self.enabled(path, analysis)

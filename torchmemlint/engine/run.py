@@ -175,7 +175,7 @@ class Run:
         linter = self._linter
         missed: dict[str, AnalysisOptions] = {}
         for path in paths:
-            options = linter.finder.for_file(path).analysis
+            options = linter.options_for(path)
             if cache and (analysis := cache.load(path, options, linter.files)):
                 take(path, analysis)
             else:

@@ -80,6 +80,7 @@ class Visitors:
 
     def findings(self, claims: list[Claim], is_a_test: bool) -> list[Finding]:
         reports = [each for each in claims if isinstance(each, Report) and each.answer.truth >= Truth.MAYBE]
+        reports = [each for each in reports if each.rule.code not in self._options.left_out]
         sight, findings = Sight(self._project), []
         for report in _one_for_each_cause(reports, self._project.main):
             doubt = (report.answer & unless(is_a_test, IN_A_TEST)).reason

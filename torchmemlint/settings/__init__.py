@@ -66,6 +66,8 @@ class AnalysisOptions(NamedTuple):
     max_layer_bytes: int = _MAX_LAYER_BYTES
     # Without them, tests need no analysis, and libcst is needed for fewer files.
     with_suspects: bool = True
+    # The codes of the rules that are not reported, and so cannot speak for another that shares their cause.
+    left_out: tuple[str, ...] = ()
 
     @property
     def large_size(self) -> float:
