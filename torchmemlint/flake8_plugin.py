@@ -19,7 +19,9 @@ class Plugin:
     version = __version__
 
     # Shared by the files of one run, so that an imported module is analysed once.
-    _linter: ClassVar[Linter | None] = None
+    # There is one for each set of rules that flake8 ignores.
+    _linters: ClassVar[dict[tuple[str, ...], Linter]] = {}
+    _guides: ClassVar[Any] = None
 
     def __init__(self, tree: ast.Module, lines: list[str], filename: str, options: Namespace) -> None:
         self._tree = tree
@@ -35,7 +37,7 @@ class Plugin:
     @classmethod
     def parse_options(cls, options: Namespace) -> None:
         """Starts a run. An editor may do many in one process."""
-        cls._linter = None
+        cls._linters, cls._guides = {}, None
 
     def run(self) -> Iterator[tuple[int, int, str, type[Plugin]]]:
         from torchmemlint.engine.analyser import internal_error
@@ -62,11 +64,11 @@ class Plugin:
         from torchmemlint.source.discovery import is_excluded
         from torchmemlint.source.script import Script
 
-        if Plugin._linter is None:
-            overrides = {"suspects": self._options.suspects or None, "ignore": self._ignored() or None}
-            Plugin._linter = Linter(SettingsFinder(overrides))
+        if (ignored := self._ignored()) not in Plugin._linters:
+            overrides = {"suspects": self._options.suspects or None, "ignore": list(ignored)}
+            Plugin._linters[ignored] = Linter(SettingsFinder(overrides))
             collect_garbage_rarely()
-        linter = Plugin._linter
+        linter = Plugin._linters[ignored]
         path = absolute_path(self._filename)
         if is_excluded(path, linter.finder):
             return []
@@ -80,11 +82,12 @@ class Plugin:
         problems += [(each.span, f"{each.code} {each.message}") for each in findings]
         return [(span.line, span.column, text) for span, text in problems]
 
-    def _ignored(self) -> list[str]:
+    def _ignored(self) -> tuple[str, ...]:
         """A finding that flake8 will drop must not stand for one that it would show."""
-        from flake8.style_guide import Decision, DecisionEngine  # type: ignore[import-untyped]
+        from flake8.style_guide import Decision, StyleGuideManager  # type: ignore[import-untyped]
 
         from torchmemlint.registry import RULES
 
-        decisions = DecisionEngine(self._options)
-        return [code for code in RULES if decisions.decision_for(code) is Decision.Ignored]
+        Plugin._guides = Plugin._guides or StyleGuideManager(self._options, formatter=None)
+        guide = Plugin._guides.style_guide_for(self._filename)
+        return tuple(code for code in RULES if guide.should_report_error(code) is Decision.Ignored)

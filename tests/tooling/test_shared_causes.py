@@ -32,6 +32,9 @@ def test_the_command_and_flake8(project, choice):
 
 def test_a_rule_that_one_file_ignores(project):
     project.write("a.py", TWO_HOLDERS)
+    project.write("b.py", TWO_HOLDERS)
+    result = project.execute("flake8", "--per-file-ignores=a.py:TML101", "--jobs=1", "a.py", "b.py")
+    assert places(result) == [("8", "TML102")] and "b.py:7:9: TML101" in result.out
     project.configure('per-file-ignores = { "a.py" = ["TML101"] }')
     assert places(project.check()) == [("8", "TML102")]
 
