@@ -259,6 +259,9 @@ class Flow:
 def _contents(value: Value) -> Iterable[Value]:
     if isinstance(value, Alias | Choice):
         return value.parents
+    if isinstance(value, Carried):
+        # An inner loop, such as one over the callbacks, may change what it is in.
+        return filter(None, [value.entry])
     return () if isinstance(value, Network) else value.contents
 
 
