@@ -71,11 +71,12 @@ def reformatted(text):
 
 def applied(text, fix):
     starts = [0, *(match.end() for match in re.finditer("\n", text))]
+    untouched = len(text)
     for edit in sorted(fix.edits, key=lambda edit: (edit.span.line, edit.span.column), reverse=True):
         start = starts[edit.span.line - 1] + edit.span.column - 1
         end = starts[edit.span.end_line - 1] + edit.span.end_column - 1
-        assert text[start:end] == edit.original
-        text = text[:start] + edit.content + text[end:]
+        assert end <= untouched and text[start:end] == edit.original
+        text, untouched = text[:start] + edit.content + text[end:], start
     return text
 
 

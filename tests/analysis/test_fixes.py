@@ -1,3 +1,4 @@
+import re
 import textwrap
 
 import pytest
@@ -15,8 +16,10 @@ def only_fix(body, start=""):
 
 
 @pytest.mark.parametrize("path", FIXABLE, ids=name_of)
-def test_fixes_parse_remove_their_finding_and_converge(path):
-    fixed = fully_fixed(path.read_text(), path)
+@pytest.mark.parametrize("has_comments", [True, False])
+def test_fixes_parse_remove_their_finding_and_converge(path, has_comments):
+    text = path.read_text()
+    fixed = fully_fixed(text if has_comments else re.sub("  # .*", "", text), path)
     assert [finding for finding in check(fixed, path) if finding.fix] == []
 
 
@@ -228,3 +231,45 @@ def test_a_growing_tensor_becomes_a_list_and_one_join():
         "rows = []\nwith torch.no_grad():\n    for x in loader:\n        rows.append(x)\n"
         "rows = torch.cat(rows, dim=1)\n"
     )
+
+
+@pytest.mark.parametrize("part", ["", "[0]", "[1:]", "[:, 0]", "[i]", ".logits", ".hidden_states[-1][:, 0]"])
+@pytest.mark.parametrize("target", ["out", "out, _"])
+def test_a_detach_that_tests_for_a_tensor_ends_the_finding(target, part):
+    text = f"""{HEAD}
+def embed(model, loader):
+    model.eval()
+    firsts = []
+    for i, x in enumerate(loader):
+        {target} = model(x)
+        firsts.append(out{part})
+    print(torch.cat(firsts).mean().item())
+"""
+    assert "TML102" in {each.code for each in check(text)}
+    assert "TML102" not in {each.code for each in check(fully_fixed(text))}
+
+
+@pytest.mark.parametrize("last", ["", "; n += 1", "\n        n += 1"])
+@pytest.mark.parametrize(
+    ("start", "is_fixed"),
+    [
+        ("n = 0; scores = torch.empty(0, 4)", True),
+        ("n, scores = 0, torch.empty(0, 4)", False),
+        ("n = scores = torch.empty(0, 4); n = 0", False),
+        ("n = 0; empty = torch.empty(0, 4); scores = empty", False),
+    ],
+)
+def test_joining_once_gives_the_same_result(start, is_fixed, last):
+    text = f"""{HEAD}
+@torch.no_grad()
+def predict(model, loader):
+    {start}
+    for x in loader:
+        scores = torch.cat([scores, model(x)]){last}
+    return n, scores.tolist()
+result = predict(nn.Tanh(), torch.utils.data.DataLoader(torch.arange(24.0).view(6, 4)))
+"""
+    fixed = fully_fixed(text)
+    exec(text, before := {})
+    exec(fixed, after := {})
+    assert after["result"] == before["result"] and (fixed != text) == is_fixed

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import libcst as cst
 
@@ -33,6 +34,25 @@ def method_call(value: cst.BaseExpression, method: str, *arguments: cst.BaseExpr
     return cst.Call(cst.Attribute(receiver, cst.Name(method)), [cst.Arg(each) for each in arguments])
 
 
+def joined(edits: Iterable[Edit]) -> tuple[Edit, ...] | None:
+    """None if two overlap. But one that only adds to the end of another's text becomes a part of that."""
+    apart: list[Edit] = []
+    for edit in sorted(dict.fromkeys(edits), key=lambda each: (each.span.line, each.span.column)):
+        if not apart or _end(apart[-1]) <= (edit.span.line, edit.span.column):
+            apart.append(edit)
+        elif _end(apart[-1]) == _end(edit) and edit.content.startswith(edit.original):
+            apart[-1] = replace(
+                apart[-1], content=apart[-1].content + edit.content.removeprefix(edit.original)
+            )
+        else:
+            return None
+    return tuple(apart)
+
+
+def _end(edit: Edit) -> tuple[int, int]:
+    return edit.span.end_line, edit.span.end_column
+
+
 class Editor:
     """For one finding. An edit is None where the layout of the code does not allow it."""
 
@@ -43,8 +63,8 @@ class Editor:
         self._sight = sight
 
     def fix(self, title: str, *edits: Edit | None, safe: bool = False) -> Fix | None:
-        made = tuple(filter(None, edits))
-        return Fix(title, safe, made) if made and len(made) == len(edits) else None
+        made = joined(filter(None, edits)) if all(edits) else None
+        return Fix(title, safe, made) if made else None
 
     def proves(self, claim: Callable[..., bool], node: Node | list[Node], *more: object) -> bool:
         """Whether that method of `Proof` holds for these arguments."""

@@ -16,7 +16,7 @@ from torchmemlint.findings import IN_A_TEST, Finding, Fix, Subject, TrailStep
 from torchmemlint.project.index import Project
 from torchmemlint.project.modules import Module, Scope
 from torchmemlint.project.trees import Located
-from torchmemlint.rules.edits import Editor
+from torchmemlint.rules.edits import Editor, joined
 from torchmemlint.rules.rule import FUNCTIONS, Report, Rule
 from torchmemlint.rules.safety.sight import Sight
 from torchmemlint.rules.syntax import Syntax
@@ -142,7 +142,7 @@ def _fix(report: Report, editor: Editor) -> Fix | None:
     for other in report.others_to_fix:
         more = other.fix(editor) if fix and other.fix else None
         if fix and more and more.title == fix.title and (more.safe or not fix.safe):
-            fix = replace(fix, edits=tuple(dict.fromkeys((*fix.edits, *more.edits))))
+            fix = replace(fix, edits=joined((*fix.edits, *more.edits)) or fix.edits)
     return fix
 
 

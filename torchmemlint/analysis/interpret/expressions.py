@@ -89,12 +89,24 @@ def _choice(m: Machine, node: ast.IfExp) -> Value:
     branches.branch(
         m,
         test,
-        lambda: options.append(m.evaluate(node.body)),
-        lambda: options.append(m.evaluate(node.orelse)),
+        lambda: options.append(_option(m, node.body, node.test)),
+        lambda: options.append(_option(m, node.orelse, node.test)),
         node,
     )
     key, truth = branches.key_of(test)
     return either(m.here(node), options if truth else options[::-1], key)
+
+
+def _option(m: Machine, node: ast.expr, test: ast.expr) -> Value:
+    """In `... if is_tensor(a[1:]) else a[1:]`, the lookup gives again what the test has narrowed."""
+    match node, test:
+        case ast.Subscript() | ast.Attribute(), ast.Call(args=[tested, *_]) if ast.dump(tested) == ast.dump(
+            node
+        ):
+            if narrower := m.context.narrowed.get(m.frame.seen[tested]):
+                m.frame.seen[node] = narrower
+                return narrower
+    return m.evaluate(node)
 
 
 def _boolean(m: Machine, node: ast.BoolOp) -> Value:

@@ -178,10 +178,13 @@ class GrowingTensor(KeepingRule):
             return None
         seed = first_value(keep.carried).site
         match seed.frame is self.flow.frame and self.tree_at(seed, seed.statement):
-            case cst.Assign(targets=[_]) if loop := self._only_statement_after(seed, keep, target):
+            case cst.Assign(targets=[only]) if dotted(only.target) == name:
+                loop = self._only_statement_after(seed, keep, target)
                 call = cst.ensure_type(editor.expression(join), cst.Call)
             case _:
                 return None
+        if loop is None:
+            return None
         call = call.with_changes(args=[call.args[0].with_changes(value=cst.Name(name)), *call.args[1:]])
         piece = method_call(piece, "detach") if self.flow.leaks.has_graph(keep) else piece
         return editor.fix(
