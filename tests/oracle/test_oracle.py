@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from oracle.draft import block, lines
+from oracle.mending import mended
 from oracle.programs import BATCHES, Program, generate
 from oracle.running import Outcome, run
 from oracle.scoring import is_right, score
@@ -108,3 +109,10 @@ def test_check_agrees_with_running_on_a_slice_of_programs():
     leaking, sound, missed, false_alarms = score(range(80))
     assert min(len(leaking), len(sound)) > 20
     assert (missed, false_alarms) == ([], [])
+
+
+def test_after_all_fixes_a_program_runs_and_leaks_no_more():
+    # In the last four, what is kept is a number for some keys.
+    programs = dict(mended([*range(80), 218, 1166, 2003, 2629]))
+    assert len(programs) > 20
+    assert [seed for seed, program in programs.items() if run(program).leaks] == []

@@ -41,7 +41,7 @@ def train(model, loader, criterion, optimizer):
 ## Fix
 
 Adds `.detach()`, which unlike `.item()` does not wait for the device. If the value may be a number, the fix
-tests it with `torch.is_tensor`.
+tests it with `torch.is_tensor`, or with `hasattr` in a file that does not import torch.
 
 It is safe when the total starts as a number or a new tensor, and every use of it is
 [listed](../usage.md#safe-fixes): it is only computed with, and ends as a number.

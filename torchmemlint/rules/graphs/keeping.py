@@ -18,7 +18,7 @@ from torchmemlint.analysis.flow.questions import Flow, anchor
 from torchmemlint.analysis.flow.sizes import shape_of
 from torchmemlint.analysis.flow.steps import Step, during, repetition
 from torchmemlint.analysis.values.base import Frame, Loop, Over, Site, Value
-from torchmemlint.analysis.values.data import Member, Result, Tensor, leaves
+from torchmemlint.analysis.values.data import Const, Member, Plain, Result, Tensor, leaves
 from torchmemlint.analysis.values.objects import Container, Lazy, Network, streams_in
 from torchmemlint.findings import Edit, Fix, Level
 from torchmemlint.knowledge.libraries import accelerate
@@ -348,12 +348,18 @@ class KeepingRule(Rule):
                 continue
             if operands := self._operands(node, value, keep):
                 parts = self.terms(operands, keep, graph)
-                found += [node] if parts and self._has_other_graphs(node, value, keep, graph) else parts
+                is_a_tensor = parts and not any(map(self._was_a_number, parts))
+                found += [node] if is_a_tensor and self._has_other_graphs(node, value, keep, graph) else parts
             elif value in keep.chain or (keep.addition and value.subject is keep.holder):
                 continue
             elif not graph.live.isdisjoint((value, *leaves(value))) or _is_weight_behind(value, graph):
                 found.append(node)
         return found
+
+    def _was_a_number(self, term: cst.BaseExpression) -> bool:
+        """As a loop's variable is, for some entries of a dict of metrics."""
+        cell = self.flow.frame.cells.get(term.value) if isinstance(term, cst.Name) else None
+        return any(isinstance(each, Const | Plain) for _, each in (cell.history if cell else ()))
 
     def _has_other_graphs(self, node: cst.BaseExpression, value: Value, keep: Keep, graph: Graph) -> bool:
         """An operand may bring in a graph that the run did not see, so only the whole can be detached."""
@@ -392,11 +398,14 @@ class KeepingRule(Rule):
             return None
         unproved = [each for each in terms if not self._is_proved_tensor(editor, each)]
         proofs = (editor.proves(Proof.can_detach, each, each in unproved) for each in terms)
-        is_safe = all(map(self._can_be_tested, unproved)) and all(proofs)
+        has_torch = self.module.binds_torch(self.flow.scope)
+        is_safe = all(has_torch and self._can_be_tested(each) for each in unproved) and all(proofs)
         # The user reads an unsafe fix, so that tests only what is likely to be a number at times.
         doubtful = [each for each in terms if self._can_be_tested(each) and not self._is_tensor(each)]
         tested = unproved if is_safe else doubtful
-        edits = (_detached(editor, each, each in tested, each in store_in(node).values) for each in terms)
+        test = "torch.is_tensor({})" if has_torch else 'hasattr({}, "detach")'
+        whole = store_in(node).values
+        edits = (_detached(editor, each, test if each in tested else "", each in whole) for each in terms)
         return editor.fix("detach what is kept", *edits, safe=is_safe)
 
     def _is_proved_tensor(self, editor: Editor, term: cst.BaseExpression) -> bool:
@@ -432,12 +441,11 @@ class KeepingRule(Rule):
         return is_overridable or any((each.key, each.truth) not in guards for each in site.context.guards)
 
     def _can_be_tested(self, term: cst.BaseExpression) -> bool:
-        """`torch.is_tensor` can test it without computing it twice."""
+        """Without computing it twice."""
         is_computed = any(
             isinstance(each, cst.Call | cst.NamedExpr | cst.Await) for each in self.syntax.walk(term)
         )
-        is_lookup = isinstance(term, cst.Name | cst.Attribute | cst.Subscript) and not is_computed
-        return is_lookup and self.module.binds_torch(self.flow.scope)
+        return isinstance(term, cst.Name | cst.Attribute | cst.Subscript) and not is_computed
 
 
 def _unindexed(holder: cst.CSTNode) -> cst.CSTNode:
@@ -450,11 +458,9 @@ def _is_weight_behind(value: Value, graph: Graph) -> bool:
     return is_trainable(value) and any(value in each.parents for each in graph.sources)
 
 
-def _detached(editor: Editor, term: cst.BaseExpression, is_tested: bool, stands_alone: bool) -> Edit:
-    if not is_tested:
+def _detached(editor: Editor, term: cst.BaseExpression, test: str, stands_alone: bool) -> Edit:
+    if not test:
         return editor.add_call(term, "detach")
     value = editor.expression(term)
-    guarded = cst.IfExp(
-        method_call(cst.Name("torch"), "is_tensor", value), method_call(value, "detach"), value
-    )
+    guarded = cst.IfExp(cst.parse_expression(test.format(render(value))), method_call(value, "detach"), value)
     return editor.replace(term, guarded if stands_alone else bracketed(guarded))
