@@ -152,7 +152,8 @@ def _finding(report: Report, doubt: str, editor: Editor) -> Finding:
     for guess in report.guesses:
         if not any(guess.label in each.label for each in report.trail):
             report.trail.append(guess)
-    has_other_lines = any(each.statement is not report.statement for each in report.others_to_fix)
+    others = {each.rule for each in report.others_to_fix if each.statement is not report.statement}
+    needed = "the same" if others == {report.rule} else "a change too"
     return Finding(
         module.path,
         module.span(report.node),
@@ -160,7 +161,7 @@ def _finding(report: Report, doubt: str, editor: Editor) -> Finding:
         report.rule.name,
         "warning" if doubt and report.level == "error" else report.level,
         f"{report.message} (suspect: {doubt})" if doubt else report.message,
-        f"{report.help}; the other marked lines need the same" if has_other_lines else report.help,
+        f"{report.help}; the other marked lines need {needed}" if others else report.help,
         report.cost,
         tuple(
             TrailStep(each.module.path, each.module.span(each.node), each.label)
