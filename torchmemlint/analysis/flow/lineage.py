@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 
 from torchmemlint.analysis.values.base import Link, Value
-from torchmemlint.analysis.values.data import Alias, Carried, Choice, Member, Tensor
+from torchmemlint.analysis.values.data import Alias, Carried, Choice, Item, Member, Tensor
 from torchmemlint.analysis.values.objects import Container
 from torchmemlint.knowledge.torch_operations import Effect
 from torchmemlint.project.work import reachable
@@ -76,10 +76,17 @@ def same_storage(value: Value, is_on_host: bool = False) -> list[Value]:
         name, source = name_of(value), value.parents[0]
         is_view = effect_of(value) in (Effect.VIEWS, Effect.DETACHES) and name not in _MAY_COPY
         stays = name == "cpu" and (is_on_host or source.place == "host")
-        if not (is_view or stays or name == "numpy" or isinstance(value, Member)):
+        if not (is_view or stays or name == "numpy" or _is_a_part(value, source)):
             break
         chain.append(value := source)
     return chain
+
+
+def _is_a_part(value: Value, whole: Value) -> bool:
+    """A member, also one that a loop reads by its counter, or a row that a loop over a tensor gets."""
+    if isinstance(value, Carried):
+        return isinstance(whole, Member) and value.next in (None, value)
+    return isinstance(value, Member) or (isinstance(value, Item) and isinstance(whole, Tensor))
 
 
 def members(value: Value) -> list[Value]:
