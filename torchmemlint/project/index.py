@@ -161,11 +161,11 @@ class Project:
         return any(each.name != "__init__" for each in callers) or any(map(_runs_a_step, users))
 
     def _around(self, cls: Scope, word: str) -> Iterator[Scope]:
-        is_alone = cls.module is self.main and self.stands_alone()
+        is_alone = cls.module is self.main and self._stands_alone()
         for module in [self.main] if is_alone else self.mentioning(word):
             yield from (scope for scope in module.scopes if scope.parent is not cls)
 
-    def stands_alone(self) -> bool:
+    def _stands_alone(self) -> bool:
         """The checked file is a script that shares no object with another file."""
         return not any(self.imported_by(self.main)) and not any(self.importers(self.main))
 
@@ -173,14 +173,15 @@ class Project:
         """The files with `word`. A script that nothing imports runs only with those that it imports."""
         if self.is_common(_stem(self.main.path)) or any(map(self._imports_main, self.importers(self.main))):
             return self.mentioning(word)
-        program = list(islice(reachable([self.main], self._imported_anywhere_by), _MANY_FILES + 1))
+        program = list(islice(reachable([self.main], self.imported_anywhere_by), _MANY_FILES + 1))
         if len(program) > _MANY_FILES or any(each.called & _IMPORT_BY_NAME for each in program):
             return self.mentioning(word)
         return (each for each in program if word in each.text)
 
-    def _imported_anywhere_by(self, module: Module) -> Iterator[Module]:
-        names = (each for scope in module.scopes for node in scope.uses.imports for each in _names_in(node))
-        return filter(None, (self.imported(name, level, module) for name, level in names))
+    def imported_anywhere_by(self, module: Module) -> list[Module]:
+        """Also within its functions."""
+        found = (self.imported(name, level, module) for name, level in _names_imported_by(module))
+        return list(filter(None, found))
 
     @cached_property
     def exported_names(self) -> set[str]:
@@ -205,7 +206,7 @@ class Project:
         return (each for each in self.mentioning(_stem(module.path)) if each not in (module, self.main))
 
     def _imports_main(self, module: Module) -> bool:
-        names = (each for scope in module.scopes for node in scope.uses.imports for each in _names_in(node))
+        names = _names_imported_by(module)
         return any(self._path_of(name, level, module) == self.main.path for name, level in names)
 
     def mentioning(self, word: str) -> Iterator[Module]:
@@ -286,6 +287,10 @@ def _stem(path: str) -> str:
     """The name by which the file is imported."""
     folder, name = os.path.split(os.path.splitext(path)[0])
     return os.path.basename(folder) if name == "__init__" else name
+
+
+def _names_imported_by(module: Module) -> Iterator[tuple[str, int]]:
+    return (each for scope in module.scopes for node in scope.uses.imports for each in _names_in(node))
 
 
 def _names_in(node: ast.Import | ast.ImportFrom) -> list[tuple[str, int]]:

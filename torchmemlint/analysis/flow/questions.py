@@ -261,7 +261,7 @@ def _contents(value: Value) -> Iterable[Value]:
         return value.parents
     if isinstance(value, Carried):
         # An inner loop, such as one over the callbacks, may change what it is in.
-        return filter(None, [value.entry])
+        return [value.entry]
     return () if isinstance(value, Network) else value.contents
 
 

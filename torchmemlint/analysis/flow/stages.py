@@ -8,6 +8,7 @@ from math import isqrt, prod
 
 from torchmemlint.analysis.flow.lineage import name_of
 from torchmemlint.analysis.flow.sizes import parts_of, sizes_of
+from torchmemlint.analysis.flow.widths import kind_of
 from torchmemlint.analysis.values.base import Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Result, Tensor, integer
 from torchmemlint.analysis.values.objects import Container, Network
@@ -59,18 +60,14 @@ def outputs_for_one_item(outputs: list[Result], pixels: int) -> int:
 
 
 def _pools(stage: Value) -> bool:
-    return name_of(stage) in layers.POOLING or _kind(stage) in layers.POOLING
-
-
-def _kind(stage: Value) -> str:
-    return stage.layer if isinstance(stage, Network) else ""
+    return name_of(stage) in layers.POOLING or kind_of(stage) in layers.POOLING
 
 
 def _pixels_that_fit(stages: list[Value]) -> int:
     """A linear layer that takes the flattened maps leaves only one size of image. 0 if there is none."""
-    front = list(takewhile(lambda each: _kind(each) != "Linear", stages))
-    convolutions = [each for each in front if _kind(each) == "Conv2d"]
-    takes_any_size = any(_kind(each).startswith("Adaptive") for each in stages)
+    front = list(takewhile(lambda each: kind_of(each) != "Linear", stages))
+    convolutions = [each for each in front if kind_of(each) == "Conv2d"]
+    takes_any_size = any(kind_of(each).startswith("Adaptive") for each in stages)
     if takes_any_size or not convolutions or len(front) == len(stages):
         return 0
     side = _side_of_maps(convolutions[-1], stages[len(front)])

@@ -55,12 +55,12 @@ def whole_models(sources: list[Value], trace: Trace) -> list[Value]:
 def numbers_recorded(models: list[Value], batch: int | None) -> int:
     """For a batch of that size, or of one that is not known. 0 if a width is not known."""
     parts = [each for model in models for each in weighted_parts(model) if not each.is_tensor]
-    kinds = set(map(_kind, parts))
+    kinds = set(map(kind_of, parts))
     has_positions = not kinds.isdisjoint((*layers.OF_SEQUENCES, _OF_GRAPHS))
     # Attention, whose cost goes with the square of the length, nearly always comes with this.
     if has_positions and "LayerNorm" in kinds:
         return 0
-    widths = {each: _width(each) for each in parts if _kind(each) not in layers.NORMALISATIONS}
+    widths = {each: _width(each) for each in parts if kind_of(each) not in layers.NORMALISATIONS}
     match [each for each, width in widths.items() if not width]:
         case [Network(layer="Linear") as head]:
             widths[head] = _FAN_OUT * sizes_of(head).get("in_features", 0)
@@ -74,20 +74,20 @@ def is_shallow(model: Value) -> bool:
     """It has a few flat layers, so a graph holds little more than the layer that is running."""
     tensors = 0
     for part in weighted_parts(model):
-        if _kind(part) in _FLAT and _width(part) < _WIDE:
+        if kind_of(part) in _FLAT and _width(part) < _WIDE:
             tensors += _TENSORS_OF_A_LAYER * _copies(part)
         elif part.is_tensor:
             tensors += _copies(part)
-        elif _kind(part) not in layers.NORMALISATIONS:
+        elif kind_of(part) not in layers.NORMALISATIONS:
             return False
     return 0 < tensors <= _TENSORS_OF_A_LAYER * _FEW_LAYERS
 
 
 def reads_tokens(models: list[Value]) -> bool:
-    return any(_kind(part) == "Embedding" for model in models for part in weighted_parts(model))
+    return any(kind_of(part) == "Embedding" for model in models for part in weighted_parts(model))
 
 
-def _kind(part: Value) -> str:
+def kind_of(part: Value) -> str:
     match part:
         case Result(call=Call(callee=External(path=path))) if path.startswith(layers.GRAPH_PACKAGES):
             return _OF_GRAPHS
@@ -95,15 +95,15 @@ def _kind(part: Value) -> str:
 
 
 def _width(layer: Value) -> int:
-    if isinstance(layer, Result) and _kind(layer):
+    if isinstance(layer, Result) and kind_of(layer):
         given = layer.call.arguments.values()
         inner = [_width(part) for each in given if isinstance(each, Network) for part in weighted_parts(each)]
         return _EDGES * max([*inner, *filter(None, map(integer, given))], default=0)
     sizes = sizes_of(layer) if isinstance(layer, Network) else {}
-    if gates := layers.GATES.get(_kind(layer).removesuffix("Cell")):
+    if gates := layers.GATES.get(kind_of(layer).removesuffix("Cell")):
         directions = 1 + sizes.get("bidirectional", 0)
         return gates * sizes.get("hidden_size", 0) * sizes.get("num_layers", 1) * directions
-    return sizes.get(_WIDTHS.get(_kind(layer), ""), 0)
+    return sizes.get(_WIDTHS.get(kind_of(layer), ""), 0)
 
 
 def _copies(layer: Value) -> int:

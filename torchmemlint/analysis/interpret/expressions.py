@@ -100,10 +100,9 @@ def _choice(m: Machine, node: ast.IfExp) -> Value:
 def _option(m: Machine, node: ast.expr, test: ast.expr) -> Value:
     """In `... if is_tensor(a[1:]) else a[1:]`, the lookup gives again what the test has narrowed."""
     match node, test:
-        case ast.Subscript() | ast.Attribute(), ast.Call(args=[tested, *_]) if ast.dump(tested) == ast.dump(
-            node
-        ):
-            if narrower := m.context.narrowed.get(m.frame.seen[tested]):
+        case ast.Subscript() | ast.Attribute(), ast.Call(args=[tested, *_]):
+            is_tested = ast.dump(tested) == ast.dump(node)
+            if is_tested and (narrower := m.context.narrowed.get(m.frame.seen[tested])):
                 m.frame.seen[node] = narrower
                 return narrower
     return m.evaluate(node)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from itertools import islice
 
 from torchmemlint.measure.confirm.conditions import Conditions, stores_numbers
@@ -50,7 +49,7 @@ class Neighbours:
 
 def _conditions_in(project: Project) -> Conditions | None:
     """Of the file, those that may call into it, and all that these import. None if they are too many."""
-    imported = cache(partial(_imported, project))
+    imported = cache(project.imported_anywhere_by)
 
     def importers(module: Module) -> Iterator[Module]:
         return (it for it in project.importers(module) if module in imported(it))
@@ -58,13 +57,3 @@ def _conditions_in(project: Project) -> Conditions | None:
     callers = islice(reachable([project.main], importers), _MOST_FILES + 1)
     modules = list(islice(reachable(callers, imported), _MOST_FILES + 1))
     return None if len(modules) > _MOST_FILES or project.is_exhausted else Conditions(modules)
-
-
-def _imported(project: Project, module: Module) -> list[Module]:
-    """Also within its functions."""
-    found = []
-    for node in (it for scope in module.scopes for it in scope.uses.imports):
-        base, level = (node.module or "", node.level) if isinstance(node, ast.ImportFrom) else ("", 0)
-        names = (base, *(f"{base}.{alias.name}".strip(".") for alias in node.names))
-        found += [project.imported(name, level, module) for name in names if name or level]
-    return list(filter(None, found))

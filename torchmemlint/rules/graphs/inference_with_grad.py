@@ -65,6 +65,7 @@ as it may need gradients. It is safe when all of these hold:
 from __future__ import annotations
 
 import ast
+from dataclasses import replace
 from itertools import islice
 
 import libcst as cst
@@ -215,7 +216,8 @@ class InferenceWithGrad(Rule):
             report.trail.append(self.mark(node, "this call does not"))
             report.provided = caller_can_change
             return
-        alone, shared = (self._report_graph(node, call, sources, step) for _ in range(2))
+        alone = self._report_graph(node, call, sources, step)
+        shared = replace(alone, help=_ALSO_TRAINS, is_sure_of_remedy=False)
         # Another caller may train on what this function returns.
         is_returned = flow.frame.caller and not returned_by(flow.frame).keys().isdisjoint(sources)
 
@@ -223,9 +225,9 @@ class InferenceWithGrad(Rule):
             return not (is_returned and flow.scope in flow.needs.collectors) and not caller_can_change()
 
         alone.provided = lambda: is_at_fault() and not is_shared()
-        shared.provided, shared.help = lambda: is_at_fault() and is_shared(), _ALSO_TRAINS
+        shared.provided = lambda: is_at_fault() and is_shared()
         shared.answer &= unless(not flow.scope.trains, "another caller may train on what this line records")
-        shared.is_sure_of_remedy = False
+        self.reports += [shared] if shared.answer else []
 
     def _report_graph(self, node: cst.Call, call: Call, sources: list[Value], step: Loop | None) -> Report:
         flow, assumption = self.flow, self.flow.modules.verdict(call).assumption
