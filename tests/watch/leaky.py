@@ -522,8 +522,13 @@ def output_on_a_context():
             return gradient * ctx.out
 
     weight = torch.ones(100_000, requires_grad=True)
-    for _ in STEPS:
-        Exp.apply(weight * 0.1).sum().backward()  # keeps: * cycles TML108
+    # Once the collector has freed them, so few are rightly called bounded.
+    gc.disable()
+    try:
+        for _ in STEPS:
+            Exp.apply(weight * 0.1).sum().backward()  # keeps: * cycles TML108
+    finally:
+        gc.enable()
 
 
 def rare_members_of_a_long_list():

@@ -10,6 +10,7 @@ from torchmemlint.cli.watch import exit_status
 from torchmemlint.report.measure import watch_words
 from torchmemlint.report.measure.opening import opening
 from torchmemlint.runtime.census.sizes import Size
+from torchmemlint.runtime.watch.leaks.books import ARENA
 from torchmemlint.runtime.watch.leaks.series import Reading
 
 
@@ -149,6 +150,15 @@ def test_the_books_must_balance(options, expected):
     results = replay(**options)
     assert outcome(results) == expected
     assert all(it.bytes_per_step == pytest.approx(2 * MB, rel=0.25) for it in results.unexplained)
+
+
+@pytest.mark.parametrize("steps", [STEPS, (2, 3, 4, 6, 7, 8, 16, 32), (2, 4, 8, 13, 17, 22, 28, 35, 44)])
+def test_mappings_are_judged_however_close_the_censuses_are_and_two_arenas_are_no_leak(steps):
+    def mapped(gain):
+        return outcome(replay(steps=steps, anonymous=gain, resident=gain))
+
+    assert mapped(lambda step: 200_000 * step) == "mapped"
+    assert mapped(lambda step: ARENA * ((step > steps[-4]) + (step > steps[-2]))) != "mapped"
 
 
 def test_no_leak_hides_in_noise_and_noise_is_seldom_a_leak():

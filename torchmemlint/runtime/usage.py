@@ -54,19 +54,25 @@ def _mallinfo() -> Callable[[], _MallInfo] | None:
     return function if function().arena else None
 
 
-def host_bytes() -> int | None:
+class HeapUsage(NamedTuple):
+    in_use: int | None
+    # What glibc has taken from the system for it.
+    mapped: int | None = None
+
+
+def heap_usage() -> HeapUsage:
+    """glibc walks all its free chunks for this, which takes milliseconds in an old process."""
     if mallinfo := _mallinfo():
         heap = mallinfo()
-        return int(heap.uordblks + heap.hblkhd)
-    return resident_bytes()
+        return HeapUsage(heap.uordblks + heap.hblkhd, heap.arena + heap.hblkhd)
+    return HeapUsage(resident_bytes())
 
 
-def anonymous_bytes() -> int:
+def anonymous_bytes(heap: HeapUsage) -> int:
     """What the process has mapped for its own writing beside glibc's heap, used or not."""
-    if not (mallinfo := _mallinfo()):
+    if heap.mapped is None:
         return 0
-    heap = mallinfo()
-    return _sum_of("/proc/self/status", ("VmData:",)) * 1024 - int(heap.arena + heap.hblkhd)
+    return _sum_of("/proc/self/status", ("VmData:",)) * 1024 - heap.mapped
 
 
 def resident_bytes() -> int | None:

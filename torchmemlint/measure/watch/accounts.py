@@ -194,20 +194,21 @@ def _remainders(balances: list[Balance], judged: list[Series], least: float) -> 
         (books.reserved_on_devices, "reserve", True, _CERTAIN_IN_RESERVE),
         (native, "native", False, certain_on_host),
         (books.in_shared_memory, "shared", False, _CERTAIN),
-        (books.beyond_an_arena, "mapped", False, certain_on_host),
+        (books.in_anonymous_mappings, "mapped", False, certain_on_host),
         (unnamed_on_host, "unnamed", False, _CERTAIN),
         (books.only_resident, "reserve", False, _CERTAIN_IN_RESERVE),
         (books.in_copied_pages, "copied pages", False, _CERTAIN_IN_COPIES),
     ):
         growth = books.steady(balances, gain, least, PARTS)
+        jumps = books.beyond_an_arena if kind == "mapped" else gain
         doubtful = certain if kind in ("reserve", "copied pages") else _DOUBTFUL
         if growth and growth.bytes >= doubtful:
             yield Remainder(kind, on_device, *growth, growth.bytes >= certain)
         # It may have begun late, or come in jumps.
-        elif (late := _in_jumps(balances, gain, least, _JUMPS)) and late.bytes >= certain:
+        elif (late := _in_jumps(balances, jumps, least, _JUMPS)) and late.bytes >= certain:
             is_even = books.steady(balances[-PARTS - 1 :], gain, least, PARTS) is not None
             yield Remainder(kind, on_device, *late, is_certain=is_even)
-        elif (late := _in_jumps(balances, gain, least, _MANY_JUMPS)) and late.bytes >= doubtful:
+        elif (late := _in_jumps(balances, jumps, least, _MANY_JUMPS)) and late.bytes >= doubtful:
             yield Remainder(kind, on_device, *late, is_certain=False)
 
 

@@ -19,7 +19,7 @@ from torch.compiler import is_compiling
 
 from ..census.census import undisturbed
 from ..census.frames import is_own, place_of, stack
-from ..usage import gpu_room, gpu_usage, host_bytes
+from ..usage import gpu_room, gpu_usage, heap_usage
 from ..watch.failures import is_out_of_memory
 from .gauges import GAUGES
 from .gauges.base import Unmeasurable
@@ -97,7 +97,7 @@ class Probe:
             return
         self.steps += 1
         now = time.perf_counter()
-        usage = {"host": host_bytes(), **self._device_usage()}
+        usage = {"host": heap_usage().in_use, **self._device_usage()}
         self.send("step", step=self.steps, time=now - self._spent, **usage)
         self._spent += time.perf_counter() - now
         self._ask(self.gauge.tick)

@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from ..usage import Simulator, anonymous_bytes, gpu_usage, host_bytes, private_bytes, resident_bytes
+from ..usage import Simulator, anonymous_bytes, gpu_usage, heap_usage, private_bytes, resident_bytes
 from .leaks.series import Counters
 from .segments import shared_bytes
 
@@ -17,16 +17,21 @@ _BLOCK_BYTES = 48
 
 def read_counters(forked: bool) -> Counters:
     gpus = gpu_usage(torch.cuda).values()
+    heap = heap_usage()
     return Counters(
-        (host_bytes() or 0) - Simulator.host_bytes,
+        (heap.in_use or 0) - Simulator.host_bytes,
         (resident_bytes() or 0) - Simulator.host_bytes,
-        sys.getallocatedblocks() * _BLOCK_BYTES,
+        small_object_bytes(),
         sum(gpu.allocated for gpu in gpus),
         sum(gpu.reserved for gpu in gpus),
         private_bytes() if forked else 0,
         shared_bytes(),
-        anonymous_bytes(),
+        anonymous_bytes(heap),
     )
+
+
+def small_object_bytes() -> int:
+    return sys.getallocatedblocks() * _BLOCK_BYTES
 
 
 class Budget:

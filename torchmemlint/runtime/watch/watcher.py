@@ -15,7 +15,7 @@ from ..census.frames import is_own
 from ..census.literals import Source
 from ..signals import undisturbed
 from ..untraced import untraced
-from ..usage import gpu_usage, host_bytes, most_resident_bytes, resident_bytes
+from ..usage import gpu_usage, heap_usage, most_resident_bytes, resident_bytes
 from .building import Building
 from .clock import Clock, Loop, call_site
 from .counters import Budget
@@ -277,7 +277,7 @@ class Watcher:
         if final or is_early or elapsed >= self._next_reading:
             self._next_reading = elapsed + max(elapsed * _READING_SHARE, _SECONDS_BETWEEN_READINGS)
             gpus = {self._gpu_name(index): gpu for index, gpu in gpu_usage(torch.cuda).items()}
-            heap = host_bytes()
+            heap = heap_usage().in_use
             self._memory = (heap or 0) + sum(gpu.allocated for gpu in gpus.values())
             self._send(
                 "progress",

@@ -42,12 +42,12 @@ class OwnMemory:
     def is_unsettled(self) -> bool:
         return bool(self._counts)
 
-    def settle(self, counters: Counters) -> None:
+    def settle(self, small_objects: float) -> None:
         """Much of what a census leaves goes with the next step, as the wrappers of the gradients do.
 
         The step after that shows what the program gains in one.
         """
-        self._counts.append(counters.small_objects)
+        self._counts.append(small_objects)
         before, first, *later = self._counts
         programs_gain = later[0] - first if later else 0
         lasting = _up_to(first - before - programs_gain, self._left)

@@ -20,7 +20,7 @@ from ...census.storages import unobserved
 from ...census.strays import Survivors
 from ...census.survey import survey
 from ..clock import Loop
-from ..counters import Budget, read_counters
+from ..counters import Budget, read_counters, small_object_bytes
 from ..peak.tracker import PeakTracker
 from ..tracing import next_node_number
 from . import books
@@ -132,7 +132,7 @@ class Recording:
         self.step_seconds = self.seconds_in_this_step / max(self.loop.steps - self._looked_at[0], 1)
         if self._own.is_unsettled:
             self._peak.catch_up()
-            self._own.settle(read_counters(forked=False))
+            self._own.settle(small_object_bytes())
         yield
         self._looked_at, self._looked_until = (self.loop.steps, memory), time.process_time()
         self._node_at_look = next_node_number()
