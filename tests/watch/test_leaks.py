@@ -28,6 +28,7 @@ from torchmemlint.runtime.watch.leaks.own_memory import OwnMemory
 from torchmemlint.runtime.watch.leaks.recording import Recording
 from torchmemlint.runtime.watch.leaks.series import balance_from_json
 from torchmemlint.runtime.watch.options import Options
+from torchmemlint.runtime.watch.tracing import Listener, Tracer
 
 LIBC = ctypes.CDLL(None)
 LIBC.mmap.restype = ctypes.c_void_p
@@ -437,3 +438,29 @@ def test_the_arenas_that_a_search_leaves_are_not_the_programs():
     kept = [(number,) for number in range(500_000)][::1000]
     own.note_census(before, after := read_counters(forked=False))
     assert kept and own.taken_from(after).anonymous <= before.anonymous + ARENA
+
+
+def test_a_librarys_import_takes_none_of_a_listeners_time(tmp_path, monkeypatch):
+    class Lines(Listener):
+        def follows(self, frame):
+            return True
+
+        def hear(self, frame, event):
+            heard.add(frame.f_code.co_name)
+
+    for folder, name in ((tmp_path / "site-packages", "installed"), (tmp_path / "project", "local")):
+        folder.mkdir()
+        (folder / f"{name}.py").write_text(
+            f"def {name}_setup(): pass\ndef {name}_use(): pass\n{name}_setup()"
+        )
+        monkeypatch.syspath_prepend(folder)
+    heard, tracer = set(), Tracer(pytest.fail)
+    tracer.add(Lines(seconds=60))
+    tracer.join()
+    try:
+        __import__("installed").installed_use()
+        __import__("local")
+    finally:
+        tracer.stop()
+    assert heard & {"installed_setup", "installed_use", "local_setup"} == {"installed_use", "local_setup"}
+    del sys.modules["installed"], sys.modules["local"]

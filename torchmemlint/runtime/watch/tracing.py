@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..census.frames import is_own, is_torchs, stack, variables
+from ..census.frames import is_own, is_torchs, is_users, stack, variables
 from ..census.storages import unobserved
 from ..signals import undisturbed
 from .patches import Patches
@@ -24,6 +24,12 @@ _SECONDS_A_CALL, _SECONDS_TO_TURN_AWAY = 1e-6, 3e-7
 @functools.lru_cache(8192)
 def _is_never_followed(file: str) -> bool:
     return is_own(file) or is_torchs(file)
+
+
+def _imports_a_library(frame: FrameType) -> bool:
+    if frame.f_code.co_name != "<module>" or is_users(frame.f_code.co_filename):
+        return False
+    return frame.f_back is not None and frame.f_back.f_code.co_filename == "<frozen importlib._bootstrap>"
 
 
 def next_node_number() -> int:
@@ -67,6 +73,8 @@ class Tracer:
         self._invitations = Patches()
         self._function, self._profiler = self._trace, self._profile
         self._declined = 0
+        # The threads that are importing a library.
+        self._importing: set[int] = set()
 
     @property
     def is_in_use(self) -> bool:
@@ -138,6 +146,7 @@ class Tracer:
                     listener.hear_function(function.__name__, event == "c_call")
 
     def leave(self) -> None:
+        self._importing.discard(threading.get_ident())
         self._set_profiler(False)
         if sys.gettrace() is self._function:
             sys.settrace(None)
@@ -155,7 +164,18 @@ class Tracer:
         if _is_never_followed(frame.f_code.co_filename):
             self._declined += 1
             return None
+        if self._importing and threading.get_ident() in self._importing:
+            return None
+        # Torch imports its compiler at a first use, whose lines would take all of a listener's time.
+        if event == "call" and _imports_a_library(frame):
+            self._importing.add(threading.get_ident())
+            return self._await_import
         return self._offer(frame, event)
+
+    def _await_import(self, frame: FrameType, event: str, _: object) -> Any:
+        if event == "return":
+            self._importing.discard(threading.get_ident())
+        return self._await_import
 
     @undisturbed
     def _offer(self, frame: FrameType, event: str) -> Any:
