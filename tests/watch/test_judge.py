@@ -70,6 +70,11 @@ HOLDERS = {
         {},
         "leak graphs",
     ),
+    "a full window that has doubled between two censuses": (
+        lambda step: blocks(step, filled=min(step, 12), limit=12)._replace(items=min(step, 12)),
+        {"steps": (2, 3, 5, 7, 8, 9, 18, 36)},
+        "not judged",
+    ),
     "a ring of ever larger members": (
         lambda step: blocks(step)._replace(items=min(step, 20)),
         {},

@@ -185,16 +185,27 @@ def test_a_holder_behind_a_framework_is_also_named_by_its_class():
     assert (leak.holder, leak.owner) == ("trainer._loop.instance.outputs", "Task.outputs")
 
 
-def test_growth_that_was_seen_too_few_times_is_mentioned():
-    def program():
-        task, snapshots = Task(), []
-        for _ in range(3):
-            for _ in range(20):
-                task.learn(2)
-            snapshots.append(bytes(2_000_000))
+def three_snapshots():
+    task, snapshots = Task(), []
+    for _ in range(3):
+        for _ in range(20):
+            task.learn(2)
+        snapshots.append(bytes(2_000_000))
 
-    report = watched(program)
+
+def test_growth_that_was_seen_too_few_times_is_mentioned():
+    report = watched(three_snapshots)
     assert not report.leaks and "`snapshots` has gained 4 MB; a longer run" in str(report)
+
+
+@pytest.mark.parametrize(
+    "program", [three_snapshots, leaky.linked_members_of_a_window, leaky.window_on_a_chain_of_graphs]
+)
+def test_a_watcher_that_has_no_time_left_passes_no_leak_as_fine(program, monkeypatch):
+    monkeypatch.setattr("torchmemlint.runtime.watch.watcher._SECONDS", 0)
+    monkeypatch.setattr("torchmemlint.runtime.watch.watcher._SHARE_OF_THE_RUN", 0)
+    report = watched(program)
+    assert report.leaks or not report.judged, report
 
 
 def test_allocations_are_not_traced_on_when_the_loop_takes_no_further_step(monkeypatch):

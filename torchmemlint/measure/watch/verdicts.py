@@ -306,8 +306,10 @@ def _bound(growth: Growth, setting: Setting) -> str | None:
 def _by_its_members(growth: Growth, setting: Setting) -> Growth | None:
     """A container that gains no more members still leaks if they grow, as the links of one chain do."""
     is_bounded_by_length = growth.gains_items or growth.climb.last.limit
-    if not is_bounded_by_length or len(growth.climb.steps_at_its_length) <= _RISES_OF_A_DOUBT:
+    if not is_bounded_by_length or len(growth.climb.steps_at_its_length) == 1:
         return None
+    if len(growth.climb.steps_at_its_length) <= _RISES_OF_A_DOUBT:
+        return replace(growth, verdict="doubt") if growth.climb.once_full().outgrows_its_wobble else None
     rest = Climb([(step, it._replace(limit=0)) for step, it in growth.climb.once_full().points])
     if rest.gain.total <= 0 or (rest.falls and not rest.outgrows_its_wobble):
         return None

@@ -94,7 +94,8 @@ class Recording:
         self._cost = self._memory = 0.0
         # The step of the last exact reading, the lowest since the last census, and a rise worth another.
         self._last_reading, self._level, self._notable_rise = 0, 0.0, books.NOISE
-        self._was_level = False
+        # Whether memory has ever been level for long enough, and the step and the bytes of its last rise.
+        self._was_level, self._last_rise = False, (0, -math.inf)
         # The lowest of the heap alone since the last census, and a rise of it that may be a chain's.
         self._heap_level, self._rise_of_a_chain = 0.0, _RISE_OF_A_CHAIN
         # The most graph nodes beside those of holders that have long grown, and the close censuses owed.
@@ -207,14 +208,14 @@ class Recording:
             return _WIDEST_SPACING
         if has_time or is_new or (self._owed and self._followed):
             return _SPACING
-        return _THRIFTY_SPACING if self._owed else _WIDEST_SPACING
+        return _THRIFTY_SPACING if self._owed or rising else _WIDEST_SPACING
 
     def take_census(self, report: Callable[[], None], origins: TracedOrigins | None, arguments: Any) -> None:
         """`arguments` are those of the model call that is beginning, if one is."""
         self._note_the_programs_collections()
         # What the profiler has not handed over yet is on the heap too.
         self._peak.catch_up()
-        start, previous = time.thread_time(), self._last
+        start = time.thread_time()
         with undisturbed():
             before, collections = read_counters(self._forked), _collections()
             was_traced = origins is not None and origins.was_slow
@@ -231,10 +232,13 @@ class Recording:
             self.history.note_collection(by_the_program=False)
         self._own.note_census(before, after)
         self._memory = max(self._memory, after.heap + after.allocated)
-        is_level = self._in_use(after) < self._level + books.NOISE
-        self._was_level |= is_level and self._last - previous >= _STEPS_OF_A_LEVEL
         self._last_reading, self._level = self._last, self._in_use(after)
         self._heap_level = self._own.taken_from(after).heap
+        step, level = self._last_rise
+        if self._level >= level + books.NOISE:
+            self._last_rise = self._last, self._level
+        elif self._last - step >= _STEPS_OF_A_LEVEL:
+            self._was_level = True
 
     def _census(self, origins: TracedOrigins | None) -> Census:
         survivors = self._survivors if self.history.may_have_old_garbage() else None
