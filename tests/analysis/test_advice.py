@@ -66,6 +66,25 @@ def test_only_the_remedy_that_keeps_the_training_is_advised(text, advised, harmf
     assert weights(remedies[advised]) == weights(text) != weights(remedies[harmful])
 
 
+def test_a_total_that_is_backpropagated_is_reset_and_its_term_is_not_detached():
+    text = f"{START}loss = 0\nfor x in loader:\n    loss = loss + model(x).sum(){UPDATE}"
+    (finding,) = check(text)
+    assert finding.help == "reset or detach `loss` where each step begins"
+    reset = text.replace("    loss = loss", "    loss = 0\n    loss = loss")
+    detached = text.replace("    loss = loss", "    loss = torch.as_tensor(loss).detach()\n    loss = loss")
+    assert not leaks(reset) and weights(reset) == weights(detached) != weights(START)
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        weights(text.replace(".sum()", ".sum().detach()"))
+
+
+def test_a_weight_that_is_rebound_is_not_to_be_detached():
+    start = f"{START}mix = torch.zeros(4, requires_grad=True)\noptimizer = torch.optim.SGD([mix], 0.01)\n"
+    (finding,) = check(
+        f"{start}for x in loader:\n    mix = mix.softmax(0)\n    loss = (mix * x).sum(){UPDATE}"
+    )
+    assert finding.help.startswith("give the result another name")
+
+
 def test_both_remedies_have_their_condition_where_the_use_of_the_entries_is_not_known():
     text = REPLAY.replace("max(memory, key=lambda each: each.priority.item())", "random.choice(memory)")
     (finding,) = check(text.replace("model(entry.x)", "model(entry.x * entry.priority)"))

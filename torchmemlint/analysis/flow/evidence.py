@@ -69,7 +69,7 @@ class Evidence:
                 value, Tensor | Result | Member | Item | Input | Choice | Alias | Carried
             ):
                 continue
-            if isinstance(value, Tensor | Result) and value.link is Link.NONE:
+            if _is_cut(value):
                 continue
             if value.has_role(Role.FORMER_LEAF):
                 # The graph may have begun at it, and ended with the call.
@@ -141,6 +141,13 @@ class Evidence:
         if isinstance(value, Carried) and isinstance(value.entry, Const | Tensor):
             return self.is_computed(value.entry) or not _takes_no_graph(value)
         return value.link is Link.GRAPH and not value.is_object and any(map(self.is_computed, value.parents))
+
+
+def _is_cut(value: Value) -> bool:
+    """It, or whatever it was taken out of, was made without a graph."""
+    while isinstance(value, Member | Item):
+        value = value.parents[0]
+    return all(isinstance(each, Tensor | Result) and each.link is Link.NONE for each in leaves(value))
 
 
 def _use_of(call: Call) -> Hashable:

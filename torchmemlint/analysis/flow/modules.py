@@ -65,6 +65,8 @@ class Modules:
             return Verdict(Kind.LOSS, conventions.LOSS.assumption(name))
         if is_trained or (callee.has_role(Role.MODULE_OR_LOSS) and not self._judges(call)):
             return _MODULE
+        if callee.has_role(Role.NO_MODULE) and not _has_to_do_with_tensors(call):
+            return _UNKNOWN
         if call.site.frame.scope.module.packages & conventions.RIVAL_PACKAGES:
             return _UNKNOWN
         is_plain_call = not call.receiver or call.receiver.is_object

@@ -110,11 +110,11 @@ def parts_of(network: Value) -> list[Value]:
     return list(reachable([network], inside))
 
 
-def has_narrow_output(model: Value) -> bool:
-    """It ends in a linear layer that gives a few numbers, as an encoder of latent codes does."""
+def may_have_narrow_output(model: Value) -> bool:
+    """It ends in a linear layer that is not known to be wide. Most give class scores or latent codes."""
     match [each for each in parts_of(model) if getattr(each, "has_weights", True)]:
         case [*_, Network(layer="Linear") as last]:
-            return (integer(last.arguments.get(1, "out_features")) or _WIDE) < _WIDE
+            return (integer(last.arguments.get(1, "out_features")) or 0) < _WIDE
     return False
 
 

@@ -404,4 +404,6 @@ def _input(m: Machine, parameter: ast.arg, closure: Frame) -> Value:
         value.take_role(Role.MODULE_OR_LOSS)
     elif is_module_base(path) or (isinstance(kind, Class) and ancestry(m, kind).is_network):
         value.take_role(Role.MODULE)
+    elif isinstance(kind, Class) and not ancestry(m, kind).external:
+        value.take_role(Role.NO_MODULE)
     return value

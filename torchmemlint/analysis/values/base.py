@@ -37,6 +37,8 @@ class Role(Enum):
     MODULE = auto()
     # It is moved to a device or annotated as a module, as losses and metrics also are.
     MODULE_OR_LOSS = auto()
+    # It is annotated with a class of the project that is known to be none.
+    NO_MODULE = auto()
     LOADER = auto()
     TENSOR = auto()
     # A tensor that requires a gradient.

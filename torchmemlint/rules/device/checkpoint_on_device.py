@@ -3,7 +3,8 @@
 `load_state_dict` copies the weights into the model, wherever they come from. A checkpoint that stays bound
 to a variable holds its device memory through the whole run. One that is only copied into a model already on
 the device still doubles the weights for a moment, which is a suspect. Deleting it, emptying it or setting
-it to `None` before the loop silences the rule, and so does a loop that copies it again.
+it to `None` before the loop silences the rule, and so does a loop that copies it again. It is a suspect
+too if the project builds the model, and the layers whose sizes it shows have under a million weights.
 
 ## Bad
 
@@ -47,13 +48,15 @@ from functools import partial
 
 import libcst as cst
 
-from torchmemlint.analysis.flow.answers import NO, mark, maybe
+from torchmemlint.analysis.flow.answers import NO, mark, maybe, unless
 from torchmemlint.analysis.flow.lineage import later_forms, uses_of
 from torchmemlint.analysis.flow.questions import Flow
+from torchmemlint.analysis.flow.sizes import weights_of_layer
 from torchmemlint.analysis.flow.steps import Step, repetition
+from torchmemlint.analysis.flow.weights import weighted_parts
 from torchmemlint.analysis.values.base import Cell, Frame, Loop, Over, Site, Value
 from torchmemlint.analysis.values.data import Const, Member, Plain, leaves
-from torchmemlint.analysis.values.objects import Container, Optimizer
+from torchmemlint.analysis.values.objects import Container, Network, Optimizer
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.findings import Fix
 from torchmemlint.project.modules import Scope
@@ -63,6 +66,8 @@ from torchmemlint.rules.safety.proof import Proof
 from torchmemlint.settings import AnalysisOptions
 
 _DEVICE_ARGUMENTS = {"torch.load": "map_location", "safetensors.torch.load_file": "device"}
+_MANY_WEIGHTS = 1_000_000
+_MAY_BE_SMALL = "the layers whose sizes are known have under a million weights"
 _BRIEFLY = "that is over in a moment, and matters only if the weights fill half of the device"
 
 
@@ -116,6 +121,7 @@ class CheckpointOnDevice(Rule):
             report = self.report(
                 node,
                 "this checkpoint stays on the device through the loop that follows",
+                when=unless(all(_may_be_small(each.receiver) for each in into_models), _MAY_BE_SMALL),
                 cost="the weights are on the device twice for the whole run",
                 help=help,
                 step=loop,
@@ -175,6 +181,15 @@ class CheckpointOnDevice(Rule):
             return True
         uses = self.flow.uses_of_model(model) if model and loop.over is not Over.PARTS else []
         return any(loop.spans(each.time) for each in uses)
+
+
+def _may_be_small(model: Value | None) -> bool:
+    """The source builds it of torch's own layers, and shows no large one."""
+    parts = weighted_parts(model.subject) if model else []
+    networks = [each for each in parts if isinstance(each, Network)]
+    if not networks or not all(each.cls or each.layer for each in networks):
+        return False
+    return sum(filter(None, map(weights_of_layer, networks))) < _MANY_WEIGHTS
 
 
 def _is_still_bound(variable: Cell, load: Site, loop: Loop, weights: set[Value]) -> bool:

@@ -3,9 +3,9 @@
 They carry no graph, but they take device memory in proportion to the data set. Moving each batch's output
 as it is made needs none. Scalars and class indices are small, and are left alone.
 
-It is a suspect if the model ends in a linear layer under 256 wide, or if the outputs are only saved. So are
-the class scores of anything but a language model: what comes from `softmax`, `sigmoid` or `.logits`, or
-goes to `argmax`. All that one loop piles up is one finding.
+It is a suspect if the model ends in a linear layer that is not known to be 256 wide, or if the outputs are
+only saved. So are the class scores of anything but a language model: what comes from `softmax`, `sigmoid`
+or `.logits`, or goes to `argmax`. All that one loop piles up is one finding.
 
 ## Bad
 
@@ -49,7 +49,7 @@ import libcst as cst
 from torchmemlint.analysis.flow.answers import mark, unless
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.lineage import SAME_DATA, effect_of, ingredients, later_forms, name_of
-from torchmemlint.analysis.flow.sizes import has_narrow_output, is_language_model
+from torchmemlint.analysis.flow.sizes import is_language_model, may_have_narrow_output
 from torchmemlint.analysis.flow.steps import Step, repetition
 from torchmemlint.analysis.values.base import Loop, Over, Value
 from torchmemlint.analysis.values.data import Alias, Carried, Choice, Item, Member, Plain, Tensor
@@ -89,7 +89,8 @@ class OutputsOnDevice(CollectingRule):
         if use is None or (not is_saved and flow.steps.kind(step) < Step.BATCHES):
             return None
         end = "save them" if is_saved else "move them to the host"
-        is_narrow = all(map(has_narrow_output, models)) or self._are_class_scores(piece.keep, use, models)
+        is_narrow = all(map(may_have_narrow_output, models))
+        is_narrow = is_narrow or self._are_class_scores(piece.keep, use, models)
         report = self.report(
             node,
             f"{self.named(piece)} piles up outputs on the device, only to {end}",

@@ -45,6 +45,9 @@ tests it with `torch.is_tensor`, or with `hasattr` in a file that does not impor
 
 It is safe when the total starts as a number or a new tensor, and every use of it is
 [listed](../usage.md#safe-fixes): it is only computed with, and ends as a number.
+
+A total that goes into each step's `backward()` gets no fix. It needs that step's term, so reset the total or
+detach it where the step begins.
 """
 
 from __future__ import annotations
@@ -53,8 +56,10 @@ from functools import partial
 
 import libcst as cst
 
+from torchmemlint.analysis.flow.graphs import is_trainable
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.leaks import Fate
+from torchmemlint.analysis.values.data import first_value
 from torchmemlint.knowledge.torch_operations import OVERWRITES
 from torchmemlint.rules.graphs.keeping import KeepingRule
 from torchmemlint.rules.patterns import arguments, receiver, store_in
@@ -89,17 +94,23 @@ class GraphInTotal(KeepingRule):
             if not (_is_summed(keep) and self.claim(keep)):
                 continue
             terms = self.terms(given, keep, graph)
-            # Where the backward pass needs this round's term, the cure is to start afresh, and not to detach.
             is_needed = graph.fate in (Fate.RAISES, Fate.RETAINED)
+            detaching = self.how_to_detach(terms, or_number=not keep.is_seed)
             self.report_graph(
                 node,
                 keep,
                 graph,
                 self._seeded(total) if keep.is_seed else self.kept_in(total, terms, node),
-                help=self.how_to_detach(terms, or_number=not keep.is_seed),
+                help=self._how_to_restart(total, keep) if is_needed else detaching,
                 holder=total,
                 fix=None if is_needed else partial(self.detach, node=node, terms=terms, keep=keep),
             )
+
+    def _how_to_restart(self, total: cst.CSTNode | None, keep: Keep) -> str:
+        """The backward pass needs this round's term, so to detach that would stop the learning."""
+        if is_trainable(first_value(keep.carried)):
+            return f"give the result another name, so that {self.quoted(total)} stays the trained tensor"
+        return f"reset or detach {self.quoted(total)} where each step begins"
 
     def _seeded(self, total: cst.CSTNode | None) -> str:
         return f"{self.quoted(total)} starts with an autograd graph, which every step makes longer"

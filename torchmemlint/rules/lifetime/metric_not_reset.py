@@ -184,8 +184,13 @@ class MetricNotReset(Rule):
             holder, step = keep.holder, keep.loop
             if not (isinstance(holder, Container) and flow.run.instance in keep.owners and holder.born < 0):
                 continue
-            is_bounded = holder.max_length or keep.site.conditions(step) or not _is_a_step_of_each_epoch(step)
-            if not is_bounded and flow.sizes.is_batch_sized(keep.value) and not self._is_emptied(keep):
+            if holder.max_length or keep.resets or keep.site.conditions(step):
+                continue
+            if (
+                _is_a_step_of_each_epoch(step)
+                and flow.sizes.is_batch_sized(keep.value)
+                and not self._is_emptied(keep)
+            ):
                 self.report(
                     node,
                     f"{self.quoted(outputs)} stores what it is given here, and is never cleared",
