@@ -1,5 +1,7 @@
 """Verdicts on made-up readings, for what needs a GPU or is hard to provoke."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from torchmemlint.measure.confirm.claims import CLAIMS
@@ -9,6 +11,7 @@ from torchmemlint.measure.confirm.results import Judgement, Rate
 from torchmemlint.measure.confirm.snippets import _overturning
 from torchmemlint.registry import RULES
 from torchmemlint.rules import load
+from torchmemlint.runtime import usage
 from torchmemlint.runtime.census.sizes import NODE_BYTES, Size
 from torchmemlint.runtime.confirm.plan import Cost
 from torchmemlint.runtime.launch import Launch
@@ -156,3 +159,22 @@ def test_of_two_gpus_the_one_that_fills_first_sets_the_forecast():
 def test_a_counter_run_that_was_not_made_leaves_a_doubt(verdict):
     done = {"challenges": [(None, "the condition `a`")], "other_callers": []}
     assert "`a`, which was not tried" in _overturning(Judgement(verdict, ""), done, None)
+
+
+def test_a_heap_that_is_slow_to_read_is_read_for_a_twentieth_of_the_time(monkeypatch):
+    clock = SimpleNamespace(now=0.0, reading=0.0)
+
+    def slow_reading():
+        clock.now += clock.reading
+        return usage.HeapUsage(1)
+
+    monkeypatch.setattr(usage, "heap_usage", slow_reading)
+    monkeypatch.setattr(
+        usage, "time", SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.now)
+    )
+    for clock.reading, expected in ((0.001, 1000), (0.1, 5)):
+        reader, readings = usage.HeapReader(), 0
+        for _ in range(1000):
+            clock.now += 0.01
+            readings += reader.is_ready and reader.read()
+        assert readings == expected

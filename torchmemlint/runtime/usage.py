@@ -7,6 +7,7 @@ import ctypes
 import mmap
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ _CGROUP_V1 = (
     *("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
     ("total_active_file", "total_inactive_file"),
 )
+# A heap with 200,000 free chunks takes 0.1 s to read. Slower readings than this get only a share of the time.
+_QUICK_READING, _SHARE_FOR_SLOW_READINGS = 0.005, 0.05
 _MALLINFO = (
     "arena",
     "ordblks",
@@ -61,11 +64,29 @@ class HeapUsage(NamedTuple):
 
 
 def heap_usage() -> HeapUsage:
-    """glibc walks all its free chunks for this, which takes milliseconds in an old process."""
+    """glibc walks all its free chunks for this."""
     if mallinfo := _mallinfo():
         heap = mallinfo()
         return HeapUsage(heap.uordblks + heap.hblkhd, heap.arena + heap.hblkhd)
     return HeapUsage(resident_bytes())
+
+
+class HeapReader:
+    """For readings that come at every step, and can be left out."""
+
+    def __init__(self) -> None:
+        self._next = 0.0
+
+    @property
+    def is_ready(self) -> bool:
+        return time.monotonic() >= self._next
+
+    def read(self) -> int | None:
+        start = time.thread_time()
+        in_use = heap_usage().in_use
+        if (seconds := time.thread_time() - start) > _QUICK_READING:
+            self._next = time.monotonic() + seconds / _SHARE_FOR_SLOW_READINGS
+        return in_use
 
 
 def anonymous_bytes(heap: HeapUsage) -> int:

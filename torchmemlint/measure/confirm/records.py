@@ -193,8 +193,9 @@ def scale_of(record: Record, of_its_loop: Sequence[Record]) -> float:
     """The heap that graph nodes take in one loop, relative to the census's estimate."""
     holders = [other.costs for other in of_its_loop]
     balances = []
-    for event in record.steps[::_STEPS_TO_A_BALANCE]:
-        step, heap = event["step"], event["host"] or 0
+    read = [event for event in record.steps if event["host"] is not None]
+    for event in read[::_STEPS_TO_A_BALANCE]:
+        step, heap = event["step"], event["host"]
         # The heap is read as a step begins.
         if costs := [own[step - 1] for own in holders if step - 1 in own]:
             counted = Size.sum(cost.held.plus(cost.graph) for cost in costs)

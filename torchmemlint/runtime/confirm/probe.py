@@ -19,7 +19,7 @@ from torch.compiler import is_compiling
 
 from ..census.census import undisturbed
 from ..census.frames import is_own, place_of, stack
-from ..usage import gpu_room, gpu_usage, heap_usage
+from ..usage import HeapReader, gpu_room, gpu_usage
 from ..watch.failures import is_out_of_memory
 from .gauges import GAUGES
 from .gauges.base import Unmeasurable
@@ -87,6 +87,7 @@ class Probe:
         self.caller = 0
         self._callers: set[tuple[str, int]] = set()
         self._spent = 0.0
+        self._heap = HeapReader()
         self._broken = False
         self._gpu_name = gpu_name
         self._told_gpus: set[int] = set()
@@ -97,7 +98,7 @@ class Probe:
             return
         self.steps += 1
         now = time.perf_counter()
-        usage = {"host": heap_usage().in_use, **self._device_usage()}
+        usage = {"host": self._heap.read() if self._heap.is_ready else None, **self._device_usage()}
         self.send("step", step=self.steps, time=now - self._spent, **usage)
         self._spent += time.perf_counter() - now
         self._ask(self.gauge.tick)

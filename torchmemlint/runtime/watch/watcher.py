@@ -15,7 +15,7 @@ from ..census.frames import is_own
 from ..census.literals import Source
 from ..signals import undisturbed
 from ..untraced import untraced
-from ..usage import gpu_usage, heap_usage, most_resident_bytes, resident_bytes
+from ..usage import HeapReader, gpu_usage, most_resident_bytes, resident_bytes
 from .building import Building
 from .clock import Clock, Loop, call_site
 from .counters import Budget
@@ -86,6 +86,7 @@ class Watcher:
             "compiled_ended": lambda: None,
         }
         self._building = Building()
+        self._heap = HeapReader()
         self._lock = threading.RLock()
         self._busy = self._finished = self._in_worker = self._is_aside = self._has_failed = False
         self._stepped_in_backward = False
@@ -274,10 +275,11 @@ class Watcher:
     def _read_counters(self, final: bool = False) -> None:
         main, elapsed = self._clock.main, self._budget.elapsed
         is_early = main is not None and main.steps < _STEPS_ALL_READ and self._clock.inner is None
-        if final or is_early or elapsed >= self._next_reading:
+        is_due = is_early or elapsed >= self._next_reading
+        if final or (is_due and self._heap.is_ready):
             self._next_reading = elapsed + max(elapsed * _READING_SHARE, _SECONDS_BETWEEN_READINGS)
             gpus = {self._gpu_name(index): gpu for index, gpu in gpu_usage(torch.cuda).items()}
-            heap = heap_usage().in_use
+            heap = self._heap.read()
             self._memory = (heap or 0) + sum(gpu.allocated for gpu in gpus.values())
             self._send(
                 "progress",
