@@ -67,6 +67,14 @@ CASES = pytest.mark.parametrize(
 
 
 @CASES
+def test_an_archive_gives_what_its_repository_does(project, caller, expected):
+    project.write(CALLER, caller)
+    project.write("LICENSE", "")
+    (project.root / ".git").rmdir()
+    assert project.findings("--no-cache", NAME) == expected
+
+
+@CASES
 def test_the_command_agrees_with_itself_whichever_files_are_named(project, caller, expected, monkeypatch):
     project.write(CALLER, caller)
     for named in ([], [NAME], ["pkg"], [NAME, CALLER], [CALLER, NAME], ["--exclude", "scripts"], ["-j2"]):

@@ -8,6 +8,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
+# A repository that was downloaded as an archive may have no other mark.
+_LICENCES = ("LICENSE", "LICENSE.md", "LICENSE.txt")
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")
 _FOREIGN_FOLDERS = frozenset({*_INSTALL_FOLDERS, "__pycache__", "node_modules"})
 
@@ -22,13 +24,10 @@ def search_folders(path: str, exists: Exists) -> list[str]:
     packages = 0
     while packages < len(ancestors) - 1 and exists(_join(ancestors[packages], "__init__.py")):
         packages += 1
-    last = packages
-    for depth, folder in enumerate(ancestors):
-        if os.path.basename(folder) in _INSTALL_FOLDERS:
-            return list(ancestors[packages:depth])
-        if any(exists(_join(folder, marker)) for marker in _ROOT_MARKERS):
-            last = max(depth, packages)
-            break
+    depth = _marked_depth(ancestors, exists)
+    if depth is not None and _is_installation(ancestors[depth]):
+        return list(ancestors[packages:depth])
+    last = max(depth or 0, packages)
     # A script's own folder comes last when it is a package too, as it is then rarely on sys.path.
     return [*ancestors[packages : last + 1], _join(ancestors[last], "src"), *ancestors[:packages]]
 
@@ -42,13 +41,26 @@ class Root(NamedTuple):
 
 def project_root(path: str, exists: Exists) -> Root:
     ancestors = _ancestors(os.path.dirname(path))
-    outside = next((each for each in ancestors if not exists(_join(each, "__init__.py"))), ancestors[-1])
-    for depth, folder in enumerate(ancestors):
-        if os.path.basename(folder) in _INSTALL_FOLDERS:
-            return Root(ancestors[max(depth - 1, 0)], depth > 0)
-        if any(exists(_join(folder, marker)) for marker in _ROOT_MARKERS):
-            return Root(folder, True)
-    return Root(outside, False)
+    depth = _marked_depth(ancestors, exists)
+    if depth is None:
+        outside = (each for each in ancestors if not exists(_join(each, "__init__.py")))
+        return Root(next(outside, ancestors[-1]), False)
+    if _is_installation(ancestors[depth]):
+        return Root(ancestors[max(depth - 1, 0)], depth > 0)
+    return Root(ancestors[depth], True)
+
+
+def _marked_depth(ancestors: tuple[str, ...], exists: Exists) -> int | None:
+    """Of the nearest that is a project's root, or that packages are installed into."""
+    for markers in (_ROOT_MARKERS, _LICENCES):
+        for depth, folder in enumerate(ancestors):
+            if _is_installation(folder) or any(exists(_join(folder, marker)) for marker in markers):
+                return depth
+    return None
+
+
+def _is_installation(folder: str) -> bool:
+    return os.path.basename(folder) in _INSTALL_FOLDERS
 
 
 def python_files(root: Root) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
@@ -168,6 +169,8 @@ class Graphs:
             is_member = isinstance(value, Member)
             if is_member and not (is_shown or value in sure or self._is_live_member(value, is_tensor)):
                 return any(inner)
+            if not is_shown and self._is_beside_the_loss(value):
+                return any(inner)
             if self.link(value) is Link.GRAPH or (is_shown and value.link is Link.MAYBE):
                 is_tensor = is_tensor or value.is_tensor
                 following = [value.next] if isinstance(value, Carried) and value.next else []
@@ -208,6 +211,15 @@ class Graphs:
         if isinstance(callee, Network) and not callee.cls:
             return True
         return whole not in self.evidence.holders and (is_tensor or key == 0 or member.has_role(Role.TENSOR))
+
+    def _is_beside_the_loss(self, value: Value) -> bool:
+        """As `results[1:]` is, if a call that was not followed gave those, and the first is the loss."""
+        match value.site.node:
+            case ast.Subscript(slice=ast.Slice(lower=ast.Constant(1))) if isinstance(value, Tensor):
+                whole = value.parents[0].subject
+                first = whole.cells.get(0) if isinstance(whole, Result) else None
+                return first is not None and first.value in self.evidence.roots
+        return False
 
     def _carrying(self, value: Value, carried: Value) -> Chain:
         """The values on the paths by which `value` holds the graph of `carried`."""

@@ -3,8 +3,9 @@
 `load_state_dict` copies the weights into the model, wherever they come from. A checkpoint that stays bound
 to a variable holds its device memory through the whole run. One that is only copied into a model already on
 the device still doubles the weights for a moment, which is a suspect. Deleting it, emptying it or setting
-it to `None` before the loop silences the rule, and so does a loop that copies it again. It is a suspect
-too if the project builds the model, and the layers whose sizes it shows have under a million weights.
+it to `None` before the loop silences the rule, and so does a loop that copies it again, or
+arithmetic between its entries and other values. It is a suspect too if the project builds the model, and
+the layers whose sizes it shows have under a million weights.
 
 ## Bad
 
@@ -55,7 +56,7 @@ from torchmemlint.analysis.flow.sizes import weights_of_layer
 from torchmemlint.analysis.flow.steps import Step, repetition
 from torchmemlint.analysis.flow.weights import weighted_parts
 from torchmemlint.analysis.values.base import Cell, Frame, Loop, Over, Site, Value
-from torchmemlint.analysis.values.data import Const, Member, Plain, leaves
+from torchmemlint.analysis.values.data import Const, Member, Plain, Tensor, leaves
 from torchmemlint.analysis.values.objects import Container, Network, Optimizer
 from torchmemlint.analysis.values.trace import Operation
 from torchmemlint.findings import Fix
@@ -101,6 +102,9 @@ class CheckpointOnDevice(Rule):
         copies = [each for each in loadings if each.arguments.get(0, "state_dict") in parts]
         into_models = [each for each in copies if not isinstance(each.receiver, Optimizer)]
         if not into_models or any("assign" in each.arguments.keywords for each in copies):
+            return
+        if any(isinstance(each, Tensor) and len(each.parents) > 1 for part in parts for each in part.users):
+            # It is averaged or merged with other tensors, which are on the device too.
             return
         copy, weights = into_models[0], [each.arguments.values()[0] for each in into_models]
         frames = self.flow.trace.frames
