@@ -119,6 +119,14 @@ def test_the_in_place_methods_that_take_on_a_graph_are_the_listed_ones():
     assert set(filter(ties_receiver, in_place)) == operations.IN_PLACE >= operations.OVERWRITES
 
 
+def test_the_arguments_that_say_where_to_write_are_those_of_torchs_schemas():
+    for name in operations.IN_PLACE:
+        packet = getattr(torch.ops.aten, name)
+        _, *arguments = getattr(packet, packet.overloads()[0])._schema.arguments
+        places = sum(each.name in ("dim", "index", "indices", "mask") for each in arguments)
+        assert operations.PLACE_ARGUMENTS.get(name, 0) == places, name
+
+
 def test_factories_make_host_tensors_with_no_graph():
     special = {
         "from_numpy": (torch.ones(2).numpy(),),

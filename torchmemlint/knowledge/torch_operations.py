@@ -161,6 +161,12 @@ IN_PLACE = words(
 OVERWRITES = words(
     "copy_ fill_ index_copy_ index_fill_ index_put_ masked_fill_ masked_scatter_ put_ scatter_"
 )
+# How many of their first arguments only say where to write.
+PLACE_ARGUMENTS = {
+    **dict.fromkeys(words("index_put_ masked_fill_ masked_scatter_ put_"), 1),
+    **dict.fromkeys(words("index_add_ index_copy_ index_fill_ index_reduce_"), 2),
+    **dict.fromkeys(words("scatter_ scatter_add_ scatter_reduce_"), 2),
+}
 
 # Functions of `torch` that make a tensor on the host, unless given a device. The first take a shape.
 SHAPED_FACTORIES = frozenset(["empty", "ones", "rand", "randn", "zeros"])

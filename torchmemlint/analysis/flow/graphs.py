@@ -9,7 +9,7 @@ from functools import cache, cached_property, partial
 
 from torchmemlint.analysis.flow.evidence import Evidence
 from torchmemlint.analysis.flow.lineage import is_one_of
-from torchmemlint.analysis.flow.modules import Kind, Modules
+from torchmemlint.analysis.flow.modules import Kind, Modules, is_module
 from torchmemlint.analysis.flow.weights import has_weights
 from torchmemlint.analysis.interpret import networks
 from torchmemlint.analysis.values.base import ANY, Link, Loop, Role, Site, Value
@@ -246,6 +246,13 @@ class Graphs:
         if value.born <= carried.born and not is_any_entry:
             return False
         return not (value.is_object or isinstance(value, Window)) and self.link(value) is Link.GRAPH
+
+    def may_be_weightless(self, origin: Value) -> bool:
+        """It is taken for a layer's output only because a module calls one of its own attributes."""
+        if not isinstance(origin, Result) or not isinstance(origin.call.callee.home, Network | None):
+            return False
+        callee = origin.call.callee
+        return not (is_module(callee) or callee in self.evidence.trained or self.assumption(origin))
 
     def assumption(self, origin: Value) -> str:
         if isinstance(origin, Input):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Mapping
 
-from torchmemlint.analysis.interpret import functions, heap, names
+from torchmemlint.analysis.interpret import functions, heap, names, tensors
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.values.base import Cell, Frame, Link, Role, Value
 from torchmemlint.analysis.values.data import (
@@ -31,6 +31,7 @@ from torchmemlint.analysis.values.objects import (
 )
 from torchmemlint.knowledge import python
 from torchmemlint.knowledge.libraries import HOOK_NAMES, is_module_base
+from torchmemlint.knowledge.torch_operations import Effect
 from torchmemlint.project.modules import Scope
 from torchmemlint.project.work import COPIES_IN_A_UNIT, spend
 
@@ -88,6 +89,8 @@ def bound(m: Machine, value: Value, owner: Value, node: ast.AST) -> Value:
 
 def instantiate(m: Machine, cls: Class, arguments: Arguments, node: ast.AST) -> Value:
     known = ancestry(m, cls)
+    if "torch.Tensor" in known.external and (data := arguments.get(0)):
+        return tensors.derive(m, "as_subclass", Effect.VIEWS, [data], node)
     constructor = find(m, cls, "__init__", node)
     if constructor is None and (fields := fields_of(known)):
         return _record(m, cls, fields, arguments, node)

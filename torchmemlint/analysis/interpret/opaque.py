@@ -158,7 +158,8 @@ def _of_tensor(m: Machine, receiver: Value, name: str, arguments: Arguments, nod
         m.note("detach_", node, arguments, receiver, receiver)
         return tensors.derive(m, "detach", Effect.DETACHES, [receiver], node)
     if name.endswith("_") and not name.startswith("_"):
-        tensors.write_in_place(m, receiver, name, arguments.values(), node)
+        written = arguments.after(operations.PLACE_ARGUMENTS.get(name, 0))
+        tensors.write_in_place(m, receiver, name, written.values(), node)
         return receiver
     if name in operations.DISTRIBUTION_METHODS and (name != "sample" or isinstance(receiver, Tensor)):
         effect = Effect.KEEPS if operations.DISTRIBUTION_METHODS[name] else Effect.CUTS

@@ -89,6 +89,11 @@ def _is_handed_on(flow: Flow, keep: Keep) -> bool:
 def _piles_up_as_seen(flow: Flow, keep: Keep, graph: Graph) -> Answer:
     if all(_may_only_convert(each, keep) for each in graph.sources):
         return maybe("the call may hand its argument back, as a move to a device does")
+    is_beside_batches = graph.fate is Fate.KEPT and flow.steps.kind(keep.loop) < Step.BATCHES
+    if (is_beside_batches or graph.fate is Fate.RAISES) and all(
+        map(flow.graphs.may_be_weightless, graph.sources)
+    ):
+        return maybe("nothing shows that the module's part has weights")
     if graph.fate is Fate.RAISES:
         # Code that is in use does not raise, so a doubt about the graph is mostly right.
         is_inferred = not any(map(flow.graphs.makes_graph, graph.sources))
