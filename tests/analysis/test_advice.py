@@ -66,6 +66,55 @@ def test_only_the_remedy_that_keeps_the_training_is_advised(text, advised, harmf
     assert weights(remedies[advised]) == weights(text) != weights(remedies[harmful])
 
 
+SIDE_LOSSES = """
+penalties = []
+
+def note(penalty):
+    penalties.append(penalty)
+
+class Block(torch.nn.Module):
+    def forward(self, x):
+        {keeping}(x.square().sum())
+        return x
+
+whole = torch.nn.Sequential(model, *[Block() for _ in range(2)])
+for x in loader:
+    loss = whole(x).mean() + sum(penalties[-2:])"""
+
+
+@pytest.mark.parametrize("keeping", ["penalties.append", "note"])
+def test_a_side_loss_that_a_layer_collects_is_never_detached_where_it_is_kept(keeping):
+    text = START + SIDE_LOSSES.format(keeping=keeping) + UPDATE
+    (finding,) = check(text)
+    assert finding.message.startswith("`penalties` keeps")
+    assert finding.help.startswith("empty it") and not finding.fix
+    emptied = f"{text}    penalties.clear()\n"
+    assert leaks(text) and not leaks(emptied) and weights(emptied) == weights(text)
+    (alone,) = check(text.partition("whole =")[0] + "def side_loss():\n    return sum(penalties[-2:])\n")
+    assert alone.help.startswith("if a loss reads it, empty it") and not alone.fix
+
+
+def test_a_list_that_is_read_after_the_loop_is_not_to_be_emptied():
+    summary = "print(torch.stack(penalties).mean().item())\n"
+    (finding,) = check(PENALTIES + summary)
+    assert finding.help.startswith("detach its entries after each update")
+    detached = f"{PENALTIES}    penalties[:] = [each.detach() for each in penalties]\n{summary}"
+    assert not leaks(detached) and weights(detached) == weights(PENALTIES)
+
+
+def test_only_the_record_that_is_kept_is_marked_for_detaching():
+    text = f"""{START}
+def adapted_loss(x):
+    fast = {{name: weight * 0.9 for name, weight in model.named_parameters()}}
+    return torch.func.functional_call(model, fast, x).sum()
+
+errors = [adapted_loss(x) for x in loader]
+print(torch.stack(errors).mean().item())
+"""
+    (finding,) = check(text)
+    assert marked(text, finding, "to detach") == []
+
+
 def test_a_total_that_is_backpropagated_is_reset_and_its_term_is_not_detached():
     text = f"{START}loss = 0\nfor x in loader:\n    loss = loss + model(x).sum(){UPDATE}"
     (finding,) = check(text)

@@ -213,7 +213,14 @@ def _keeps_or_cuts(forward: Scope) -> bool:
     uses = forward.uses
     cuts = uses.called & _MAY_CUT or forward.decorators
     shared = uses.outer or (uses.updates and _uses_a_global_table(forward))
-    return bool(uses.stored_attributes or cuts or shared) or forward.adds_to_outside
+    return bool(uses.stored_attributes or cuts or shared) or _adds_to_outside(forward)
+
+
+def _adds_to_outside(forward: Scope) -> bool:
+    """Itself, or by a helper of its class or its file."""
+    beside = (*(forward.parent.children if forward.parent else ()), *forward.module.top.children)
+    helpers = (each for each in beside if each.name in forward.uses.called and not each.is_class)
+    return any(each.adds_to_outside for each in (forward, *helpers))
 
 
 def _uses_a_global_table(scope: Scope) -> bool:
@@ -231,13 +238,20 @@ def layers_in(network: Value) -> list[Value]:
     return given if is_complete and all(isinstance(each, Network) for each in given) else []
 
 
+def _stages_of(network: Value) -> list[Value]:
+    """Also of `Sequential(*layers)`, where one may stand for all that a loop has built."""
+    if not isinstance(network, Network) or network.layer != "Sequential" or not network.arguments.starred:
+        return layers_in(network)
+    return list(network.parents) if all(isinstance(each, Network) for each in network.parents) else []
+
+
 def _stages(m: Machine, network: Network, node: ast.AST) -> list[Value]:
     """A `Sequential` runs a layer at a time only if one of them has a hook, or keeps or cuts something."""
-    stages = layers_in(network)
+    stages = _stages_of(network)
     if not stages or m.is_exhausted:
         return []
     hooked = [each.layer for each in m.hooks.get([*network.homes()][-1], ())]
-    for part in reachable(stages, layers_in):
+    for part in reachable(stages, _stages_of):
         assert isinstance(part, Network)
         forward = part.cls and objects.find(m, part.cls, "forward", node)
         if part in hooked or (isinstance(forward, Function) and _keeps_or_cuts(forward.scope)):

@@ -53,6 +53,7 @@ from __future__ import annotations
 import libcst as cst
 
 from torchmemlint.analysis.flow.answers import UNKNOWN, YES, Answer, Mark, mark
+from torchmemlint.analysis.flow.graphs import held_by_whole
 from torchmemlint.analysis.flow.keeps import Keep
 from torchmemlint.analysis.flow.leaks import Fate, Graph
 from torchmemlint.analysis.flow.mentions import Mention, mentions_anywhere, mentions_in
@@ -68,6 +69,7 @@ from torchmemlint.rules.graphs.keeping import KeepingRule
 from torchmemlint.rules.patterns import dotted, store_in
 
 _EMPTY = "empty it after each update; the loss needs the gradients of what it keeps"
+_DETACH_LATER = "detach its entries after each update, and no sooner; the loss needs their gradients"
 _DETACH_OR_EMPTY = (
     "if later updates replay its entries, detach them before they are kept; "
     "if not, empty it after each update"
@@ -95,7 +97,7 @@ class GraphInContainer(KeepingRule):
         holder, given = store_in(node)
         if isinstance(node, cst.Call):
             # As in `heappush(heap, loss)`.
-            holder = self.argument_for(node, keep.holder) or holder
+            holder = self.argument_for(node, keep.holder) or holder or self._global_of_a_helper(keep)
         terms = self.terms(given, keep, graph)
         advice = "call `.detach()` on each tensor before it is kept"
         if terms and isinstance(terms[0], cst.Name) and self.can_detach(terms, keep):
@@ -103,8 +105,10 @@ class GraphInContainer(KeepingRule):
         is_read_back = self._is_read_by_the_loss(keep)
         may_be_read = graph.fate is Fate.UNSEEN and self._is_read_elsewhere(holder)
         is_needed = graph.fate is Fate.SPENT or is_read_back or may_be_read
-        if graph.fate is Fate.SPENT:
-            advice = _EMPTY if self._is_a_term_of_the_loss(keep) else _DETACH_OR_EMPTY
+        if graph.fate is Fate.SPENT and self._is_a_term_of_the_loss(keep):
+            advice = _DETACH_LATER if self._is_read_after_the_loop(keep) else _EMPTY
+        elif graph.fate is Fate.SPENT:
+            advice = _DETACH_OR_EMPTY
         elif is_read_back:
             advice = _AFTER_BACKWARD
         elif may_be_read:
@@ -124,6 +128,14 @@ class GraphInContainer(KeepingRule):
             report.trail += others
             report.help += ", and detach the other outputs that it keeps"
 
+    def _global_of_a_helper(self, keep: Keep) -> cst.BaseExpression | None:
+        """The list that a function of this file adds to, if it has the same name here."""
+        helper, tree = keep.site.frame.scope, self.tree_at(keep.site)
+        holder = store_in(tree).holder if tree and helper.parent is self.module.top else None
+        is_global = isinstance(holder, cst.Name) and holder.value not in helper.locals
+        is_hidden = self.flow.scope.parent and dotted(holder) in self.flow.scope.locals
+        return holder if is_global and not is_hidden else None
+
     def _is_read_by_the_loss(self, keep: Keep) -> bool:
         """The step takes the entry out again, or some entry of a table that its container is in."""
         tables = (each for each in keep.owners if isinstance(each, Container) and each is not keep.holder)
@@ -134,18 +146,24 @@ class GraphInContainer(KeepingRule):
         backwards = map(reached.get, filter(None, (keep.addition, *tables, *namesakes)))
         return any(each and keep.loop.spans(each.site.time) for each in backwards)
 
+    def _is_read_after_the_loop(self, keep: Keep) -> bool:
+        is_used = any(each.site.time > keep.loop.end for each in keep.holder.users)
+        return is_used or keep.holder in self.flow.reach.returned
+
     def _is_read_elsewhere(self, holder: cst.CSTNode | None) -> bool:
         """The run did not see the module's user, whose loss may take the entries."""
         holder = _outermost(holder)
         named = self.syntax.source_of(holder) if holder and dotted(holder) else None
-        mentions = mentions_anywhere(self.flow.project, self.flow.scope, named) if named else ()
+        scope = self.module.top if isinstance(holder, cst.Name) else self.flow.scope
+        mentions = mentions_anywhere(self.flow.project, scope, named) if named else ()
         return any(each.how in ("[]", "for", "argument", "") and each.taker != "len" for each in mentions)
 
     def _fillings(self, keep: Keep, graph: Graph) -> list[Mark]:
         """Where the graph is put into the record that is then kept."""
         shown = {each.statement for each in keep.site.stack()}
         stores = (each for each in self.flow.trace.outer_stores if each.site.statement not in shown)
-        filling = (each for each in stores if each.cell.owner in graph.live and each.value in graph.live)
+        records = {each.via for each in reachable([keep.value], held_by_whole) if isinstance(each, Alias)}
+        filling = (each for each in stores if each.cell.owner in records and each.value in graph.live)
         # To detach a loss before its backward pass would stop the training.
         later = self.flow.reach.first_backward
         filling = (
