@@ -102,6 +102,19 @@ def test_a_list_that_is_read_after_the_loop_is_not_to_be_emptied():
     assert not leaks(detached) and weights(detached) == weights(PENALTIES)
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "penalties[start:] = [each.detach() for each in penalties[start:]]",
+        "del penalties[start:]",
+        "penalties[len(penalties):] = []",
+    ],
+)
+def test_entries_are_cut_from_a_length_that_was_taken_before_they_came(ending):
+    text = PENALTIES.replace("    out =", "    start = len(penalties)\n    out =") + f"    {ending}\n"
+    assert bool(check(text)) == leaks(text) == ("start" not in ending)
+
+
 def test_only_the_record_that_is_kept_is_marked_for_detaching():
     text = f"""{START}
 def adapted_loss(x):

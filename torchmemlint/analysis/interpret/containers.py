@@ -136,7 +136,10 @@ def drop_part(m: Machine, holder: Value, bounds: ast.Slice, node: ast.AST) -> No
 
 
 def _is_the_end(position: Value | None, holder: Value) -> bool:
-    return isinstance(position, Plain) and position.name == "len" and position.parents[0] is holder
+    """Its length, with nothing added since."""
+    if not (isinstance(position, Plain) and position.name == "len" and position.parents[0] is holder):
+        return False
+    return holder.rest is None or holder.rest.written < position.born
 
 
 def call_method(m: Machine, container: Container, name: str, arguments: Arguments, node: ast.AST) -> Value:

@@ -76,7 +76,7 @@ _DETACH_OR_EMPTY = (
 )
 _AFTER_BACKWARD = (
     "the loss reads from it, so to detach here may stop the model from learning; "
-    "remove or detach the entry after `backward()`"
+    "detach the entry after `backward()`, or remove it then if nothing reads it later"
 )
 
 
