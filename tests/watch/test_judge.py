@@ -41,6 +41,13 @@ HOLDERS = {
     "copied at each step": (lambda step: blocks(step, fresh=True), {}, "leak tensors"),
     "longer episodes": (lambda step: blocks(step, fresh=True), {"work": steady}, "nothing"),
     "a limit that fits": (lambda step: blocks(step, filled=step, limit=1000), {}, "capacity"),
+    "a limit on a long queue whose sampled size wobbles": (
+        lambda step: blocks(6000 + 2 * step, filled=6000 + 2 * step, limit=7000)._replace(
+            size=blocks((6000 + 2 * step) * (0.993 if step == 5 else 1)).size
+        ),
+        {},
+        "capacity",
+    ),
     "a limit that cannot": (lambda step: blocks(step, filled=step, limit=10**6), {}, "leak tensors"),
     "a limit that moves": (lambda step: blocks(step, filled=step, limit=step + 1), {}, "leak tensors"),
     "a queue for each class": (lambda step: queues(min(step, 10), step), {}, "capacity"),

@@ -23,6 +23,7 @@ from watch.support import Task, marks, programs_in, watched
 
 from torchmemlint.measure.watch.programs import watch_program
 from torchmemlint.runtime.watch.counters import _BLOCK_BYTES, read_counters
+from torchmemlint.runtime.watch.leaks import finder
 from torchmemlint.runtime.watch.leaks.books import ARENA
 from torchmemlint.runtime.watch.leaks.own_memory import OwnMemory
 from torchmemlint.runtime.watch.leaks.recording import Recording
@@ -164,6 +165,28 @@ def test_a_queue_for_each_class(maxlen):
     assert report.judged and bool(report.leaks) == (not maxlen), report
     assert found.host_bytes_per_step == pytest.approx(40_000, rel=0.05)
     assert found.final_bytes == (maxlen and pytest.approx(8 * 64 * 40_000, rel=0.05))
+
+
+def test_a_few_of_many_like_holders_are_traced_for_all(monkeypatch):
+    def program():
+        task, layers = Task(), nn.ModuleList(nn.Identity() for _ in range(96))
+        for layer in layers:
+            layer.seen = []
+        for _ in range(30):
+            task.learn(2)
+            for layer in layers:
+                layer.seen.append(torch.ones(1000))  # keeps
+
+    traced, search = set(), finder.Search
+
+    def counted(wanted, *others):
+        traced.update(own.track.path for own, _ in wanted)
+        return search(wanted, *others)
+
+    monkeypatch.setattr(finder, "Search", counted)
+    [leak] = watched(program).leaks
+    assert leak.kept_at.line in marks(program, "keeps") and 0 < len(traced) < 48
+    assert leak.host_bytes_per_step == pytest.approx(96 * 4000, rel=0.25)
 
 
 def test_a_script_that_another_runs_with_exec():

@@ -11,6 +11,8 @@ from torchmemlint.runtime.watch.leaks.series import Pace, Point, Reading
 
 # Sampled sizes wobble by less than this.
 _WOBBLE = 0.01
+# A census reads a shorter container whole.
+_FEWEST_SAMPLED = 128
 # Members of random sizes that replace each other change their sum by less than this.
 _WOBBLE_OF_MEMBERS = 0.5
 # A gain is a rise if it is at this share of the mean rate: a list that reallocates itself has not risen.
@@ -183,12 +185,19 @@ def floors(values: Sequence[float], parts: int) -> list[float]:
     return [min(values[a:b]) for a, b in pairwise(cuts)] if len(values) >= 2 * parts else []
 
 
+def _only_wobbles(earlier: Reading, later: Reading) -> bool:
+    """A long container's size is estimated from a sample, but its length is exact."""
+    if later.items < max(earlier.items, _FEWEST_SAMPLED):
+        return False
+    return later.items > earlier.items or later.size.total > earlier.size.total * (1 - _WOBBLE)
+
+
 def climbs(points: list[Point], pace: Pace) -> list[Climb]:
     """Split where it gave back half of its gain. The last has no points if that was after the last census."""
     found = [Climb(points[:1])]
     for (before, earlier), (step, reading) in pairwise(points):
         halfway = (found[-1].first.size.total + earlier.size.total) / 2
-        fell = reading.size.total < min(halfway, earlier.size.total)
+        fell = reading.size.total < min(halfway, earlier.size.total) and not _only_wobbles(earlier, reading)
         restarted = (
             reading.items == earlier.items and 0 < reading.size.nodes < earlier.size.nodes * _RESTARTED
         )

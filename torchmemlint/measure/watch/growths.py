@@ -12,7 +12,16 @@ from torchmemlint.measure.watch.places import place
 from torchmemlint.measure.watch.remedies import UNEXPLAINED, remedy
 from torchmemlint.measure.watch.results import ONE_PASS, Bounded, Leak, Slight, Unexplained
 from torchmemlint.measure.watch.verdicts import Growth
-from torchmemlint.runtime.census.sizes import ANY, GARBAGE, OUTSIDE, Path, Size, scope, written
+from torchmemlint.runtime.census.sizes import (
+    ANY,
+    GARBAGE,
+    OUTSIDE,
+    Path,
+    Size,
+    scope,
+    without_indices,
+    written,
+)
 
 # A smaller buffer is not worth a line.
 _LEAST_BOUNDED = 1_000_000
@@ -156,7 +165,7 @@ def _prominence(found: _Found) -> tuple[bool, float]:
 
 
 def _shape(found: _Found) -> Path:
-    return tuple(ANY if label.startswith("[") else label for label in found.growth.series.path)
+    return without_indices(found.growth.series.path)
 
 
 def _common(group: list[_Found]) -> dict[str, Any]:

@@ -98,6 +98,10 @@ def frame_root(function: str, file: str) -> str:
     return f"frame {function} {file}"
 
 
+def without_indices(path: Path) -> Path:
+    return tuple(ANY if label.startswith("[") else label for label in path)
+
+
 def written(path: Path) -> str:
     """The path as one would type it."""
     kind, _, name = path[0].partition(" ")

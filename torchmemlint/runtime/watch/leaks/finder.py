@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
 
 from ...census.literals import Source
-from ...census.sizes import Path
+from ...census.sizes import Path, without_indices
 from ...usage import gpu_room, gpu_usage, host_room
 from ..clock import Clock, Loop
 from ..counters import Budget
@@ -30,6 +32,8 @@ _STEPS_BEFORE_A_SURVEY = 16
 # What the others gain is reported without a name.
 _MOST_SERIES = 100
 _MOST_TRACED = 12
+# Of holders whose paths differ only in their indices, as each layer's hooks do, so many stand for all.
+_MOST_ALIKE = 2 * _MOST_TRACED
 # Searches for one holder: those that are made even beyond the budget, and all.
 _SEARCHES_NEEDED, _MOST_SEARCHES = 2, 8
 # A search for one that grows only now and then begins this share of its gap early.
@@ -150,7 +154,8 @@ class LeakFinder:
 
     def _start_search(self, recording: Recording) -> None:
         steps = recording.loop.steps
-        starts = [(start, it) for it in recording.growing if (start := self._when_to_trace(it)) is not None]
+        wanting = _worth_a_search(recording.growing)
+        starts = [(start, it) for it in wanting if (start := self._when_to_trace(it)) is not None]
         if recording.loop is self._clock.main:
             self._due = min((start for start, _ in starts if start > steps), default=None)
         due = [own for start, own in starts if start <= steps][:_MOST_TRACED]
@@ -229,3 +234,13 @@ class LeakFinder:
             late_chains=[(source.shown(path), size) for path, size in late_chains],
             rooms={**rooms, "cpu": host_room()},
         )
+
+
+def _worth_a_search(growing: list[Growing]) -> list[Growing]:
+    """The first of each group of like holders come first, and the rest of a large group are left out."""
+    alike: dict[Path, list[Growing]] = defaultdict(list)
+    for own in growing:
+        alike[without_indices(own.track.path)].append(own)
+    # Those that were traced stay among the first of their group.
+    groups = (sorted(group, key=lambda it: not it.track.searches)[:_MOST_ALIKE] for group in alike.values())
+    return [own for row in zip_longest(*groups) for own in row if own]
