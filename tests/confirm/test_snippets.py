@@ -100,6 +100,7 @@ def test_notebook_lines_count_within_their_cell(run):
     assert flagged["fixed"]["verdict"] == "none"
 
 
+@pytest.mark.slow
 def test_a_snippet_that_hangs_loses_only_itself(tmp_path):
     loop = "import torch\nw = torch.ones(1, requires_grad=True)\nkept = []\nfor _ in range(50):\n"
     write(

@@ -64,6 +64,7 @@ FRAMEWORKS = """
 """
 
 
+@pytest.mark.slow
 def test_frameworks_run_and_a_published_peak_is_met(tmp_path):
     outcome = forecast(tmp_path, write(tmp_path, FRAMEWORKS, "import torch\n"), gpu="T4")
     assert outcome.report["program_status"] == 0, outcome.printed
@@ -72,6 +73,7 @@ def test_frameworks_run_and_a_published_peak_is_met(tmp_path):
     assert (outcome.verdict, outcome.allocated_bytes > 2 * logits) == ("fits", True), outcome.doubts
 
 
+@pytest.mark.slow
 def test_a_plan_leaves_room_for_a_doubt_and_an_optimizers_step_is_none(tmp_path):
     source = """
         optimizer = torch.optim.Adafactor(model.parameters())
@@ -88,6 +90,7 @@ def test_a_plan_leaves_room_for_a_doubt_and_an_optimizers_step_is_none(tmp_path)
     assert forecast(tmp_path, script, smaller, gpu="t4").verdict == "fits"
 
 
+@pytest.mark.slow
 def test_a_plan_leaves_room_for_a_segment_that_stays_pinned(tmp_path):
     source = """
         torch.empty(3_500_000_000, dtype=torch.uint8, device="cuda")
@@ -312,6 +315,7 @@ UNET = """
 """
 
 
+@pytest.mark.slow
 def test_a_set_leaves_room_for_the_fragments_of_the_changed_program(tmp_path):
     plan = forecast(tmp_path, write(tmp_path, UNET), gpu="t4").report["advice"]["plan"]
     assert (

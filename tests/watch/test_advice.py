@@ -60,6 +60,7 @@ def kinds(report):
 @pytest.mark.parametrize(
     "setup", [ACTIVATIONS, WEIGHTS, VALIDATION], ids=["activations", "weights", "validation"]
 )
+@pytest.mark.slow
 def test_the_predicted_peak_is_that_of_really_making_the_change(model, setup):
     offered = kinds(advised(lambda: train(model, setup)))
     for kind, (tried_on, change) in REMEDIES.items():
@@ -905,6 +906,7 @@ def test_the_samples_that_a_loader_joins_shrink_with_its_batch():
     assert remedy.peak_bytes == pytest.approx(peak_by_the_profiler(lambda: program(128)), rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_peak_in_a_later_batch_may_be_where_the_first_batch_has_no_gradients_yet():
     def program(rows, parts):
         layers = nn.ModuleList(nn.Sequential(nn.Linear(400, 400), nn.Tanh()) for _ in range(8))

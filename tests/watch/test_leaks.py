@@ -35,8 +35,24 @@ LIBC = ctypes.CDLL(None)
 LIBC.mmap.restype = ctypes.c_void_p
 
 
+# These are called leaks only after more censuses than a watcher with no time takes.
+SLOW_TO_SHOW = (
+    leaky.linked_members_of_a_window,
+    leaky.window_on_a_chain_of_graphs,
+    leaky.chain_that_gains_a_link_now_and_then,
+)
+
+
+def use_up_the_watchers_time(monkeypatch):
+    monkeypatch.setattr("torchmemlint.runtime.watch.watcher._SECONDS", 0)
+    monkeypatch.setattr("torchmemlint.runtime.watch.watcher._SHARE_OF_THE_RUN", 0)
+
+
+@pytest.mark.parametrize("has_time", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("program", programs_in(leaky))
-def test_each_leak_is_named_at_its_line(program):
+def test_each_leak_is_named_at_its_line(program, has_time, monkeypatch):
+    if not (has_time or program in SLOW_TO_SHOW):
+        use_up_the_watchers_time(monkeypatch)
     report = watched(program)
     found = {
         it.kept_at and it.kept_at.line: f"{it.holder} {it.kind} {it.code or ''}".strip()
@@ -167,6 +183,7 @@ def test_a_queue_for_each_class(maxlen):
     assert found.final_bytes == (maxlen and pytest.approx(8 * 64 * 40_000, rel=0.05))
 
 
+@pytest.mark.slow
 def test_a_few_of_many_like_holders_are_traced_for_all(monkeypatch):
     def program():
         task, layers = Task(), nn.ModuleList(nn.Identity() for _ in range(96))
@@ -221,12 +238,9 @@ def test_growth_that_was_seen_too_few_times_is_mentioned():
     assert not report.leaks and "`snapshots` has gained 4 MB; a longer run" in str(report)
 
 
-@pytest.mark.parametrize(
-    "program", [three_snapshots, leaky.linked_members_of_a_window, leaky.window_on_a_chain_of_graphs]
-)
+@pytest.mark.parametrize("program", [three_snapshots, *SLOW_TO_SHOW])
 def test_a_watcher_that_has_no_time_left_passes_no_leak_as_fine(program, monkeypatch):
-    monkeypatch.setattr("torchmemlint.runtime.watch.watcher._SECONDS", 0)
-    monkeypatch.setattr("torchmemlint.runtime.watch.watcher._SHARE_OF_THE_RUN", 0)
+    use_up_the_watchers_time(monkeypatch)
     report = watched(program)
     assert report.leaks or not report.judged, report
 
@@ -331,6 +345,7 @@ def test_the_first_batch_of_each_new_data_set_counts():
     assert watched(lambda: [list(torch.utils.data.DataLoader(it)) for it in sets]).steps == 4
 
 
+@pytest.mark.slow
 def test_a_native_leak_is_told_beside_a_holder_whose_objects_are_traced():
     def program():
         task, libc, names = Task(), ctypes.CDLL(None), []
@@ -385,6 +400,7 @@ for step in range(20):
 """
 
 
+@pytest.mark.slow
 def test_what_the_watcher_frees_hides_no_growth():
     """It drops its study of the first steps, and each census leaves objects that go with the gradients."""
     events = []
