@@ -75,3 +75,19 @@ def test_a_profiler_in_another_thread_takes_over_without_harm(capfd):
     names = []
     assert watched(program).peak.method != "traced" and "aten::sum" in names
     assert "[W" not in capfd.readouterr().err
+
+
+def test_a_profiler_with_stacks_names_the_code_of_what_is_imported_meanwhile(tmp_path, monkeypatch):
+    def program():
+        with torch.profiler.profile(with_stack=True) as profiler:
+            __import__("imported_late")
+            texts = [f"{number:03}" * length for length in range(1, 40) for number in range(200)]
+        names.extend(event.name for event in profiler.events() if texts)
+
+    (tmp_path / "imported_late.py").write_text(
+        "def made_and_dropped(): pass\nmade_and_dropped()\ndel made_and_dropped"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    names = []
+    watched(program)
+    assert any(name.endswith("imported_late.py(1): made_and_dropped") for name in names)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -21,6 +22,8 @@ from .segments import follow_names
 
 AfterImport = Callable[[str, Callable[[ModuleType], None]], None]
 _IMPLEMENTATIONS = ("_compiled_call_impl", "_call_impl")
+# The program may read its profiler's events at any later time.
+_profiled_code: list[object] = []
 
 
 class Activity(threading.local):
@@ -28,6 +31,19 @@ class Activity(threading.local):
 
     module = fetching = False
     compiled = 0
+
+
+def _keeping_code(get_code: Any) -> Any:
+    """A profiler with stacks points into the code of what is imported meanwhile, and does not keep it.
+
+    Once that is freed, our own objects may take its place, and reading the events then raises.
+    """
+
+    def get_and_keep(*args: Any) -> Any:
+        _profiled_code.append(code := get_code(*args))
+        return code
+
+    return get_and_keep
 
 
 class Hooks:
@@ -43,7 +59,7 @@ class Hooks:
         # The ids of the optimizers that have taken a step.
         self._stepped: set[int] = set()
         self._tell = tell
-        self._patches = Patches()
+        self._patches, self._while_profiled = Patches(), Patches()
         self._wrappers: list[Any] = [Timer.__bool__]
         self._installed = False
 
@@ -75,6 +91,7 @@ class Hooks:
 
     def remove(self) -> None:
         self._installed = False
+        self._while_profiled.undo()
         self._patches.undo()
 
     def _wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
@@ -241,17 +258,27 @@ class Hooks:
             (profiler, "_enable_profiler"),
             (profiler_legacy, "_enable_profiler_legacy"),
         ):
-            self._wrap(module, name, self._telling("profiler_began"))
+            self._wrap(module, name, self._profiler_starts)
         self._wrap(profiler, "_disable_profiler", self._profiler_stops)
         self._wrap(profiler_legacy, "_disable_profiler_legacy", self._profiler_stops)
         if vars(profiler).get("_is_profiler_enabled") or torch._C._autograd._profiler_enabled():
             self._tell("profiler_began")
+
+    def _profiler_starts(self, start: Any) -> Any:
+        def start_profiler(*args: Any, **kwargs: Any) -> Any:
+            self._tell("profiler_began")
+            self._while_profiled.undo()
+            self._while_profiled.wrap(SourceFileLoader, "get_code", _keeping_code)
+            return start(*args, **kwargs)
+
+        return start_profiler
 
     def _profiler_stops(self, stop: Any) -> Any:
         def stop_profiler() -> Any:
             try:
                 return stop()
             finally:
+                self._while_profiled.undo()
                 self._tell("profiler_ended")
 
         return stop_profiler
