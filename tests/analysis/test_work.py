@@ -48,6 +48,7 @@ def test_ten_times_the_code_is_about_ten_times_the_work(name):
 
 
 @pytest.mark.parametrize(("shape", "size"), [("function_length", 30), ("call_chain", 300)])
+@pytest.mark.slow
 def test_ordinary_code_costs_in_step_with_its_size(shape, size):
     (_, small), (outcome, large) = (checked(PROGRAMS[shape](each)["train.py"]) for each in (size, 10 * size))
     assert large < 15 * small

@@ -219,6 +219,7 @@ DISTRIBUTED = """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+@pytest.mark.slow
 def test_torchrun_gives_a_result_for_each_rank(tmp_path):
     write(tmp_path, {"train.py": DISTRIBUTED})
     with socket.create_server(("127.0.0.1", 0)) as server:

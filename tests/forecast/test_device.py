@@ -38,6 +38,7 @@ def test_headers_are_found_as_a_wheel_or_conda_installs_them(tmp_path, monkeypat
     assert headers.has_headers() == (home != "elsewhere")
 
 
+@pytest.mark.slow
 def test_live_bytes_agree_with_real_computation(tmp_path):
     def series(printed):
         return json.loads(re.search("^alive (.*)", printed, re.MULTILINE)[1])

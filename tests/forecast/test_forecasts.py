@@ -150,6 +150,7 @@ DOUBTS = """
 """
 
 
+@pytest.mark.slow
 def test_doubts_are_where_made_up_values_decide_and_nowhere_else(tmp_path):
     outcome = forecast(tmp_path, write(tmp_path, DOUBTS))
     lines = enumerate((tmp_path / "train.py").read_text().split("\n"), 1)
@@ -241,6 +242,7 @@ def test_a_peak_is_within_its_limit_only_with_room_for_each_doubt(monkeypatch, l
     assert main(["forecast", "--gpu", "t4", "--max-peak", str(limit), "python", "train.py"]) == status
 
 
+@pytest.mark.slow
 def test_vary_fills_in_the_placeholder(tmp_path):
     script = write(tmp_path, "torch.empty(int(sys.argv[1]) * 6 * 10**9, dtype=torch.uint8, device='cuda')")
     outcome = forecast(tmp_path, "--vary=size=2..3", script, "{size}", gpu="t4")

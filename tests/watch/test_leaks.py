@@ -156,6 +156,7 @@ def test_rates_and_final_sizes():
     assert (buffer.capacity, buffer.final_bytes) == (1000, pytest.approx(80_000_000, rel=0.03))
 
 
+@pytest.mark.slow
 def test_a_growing_object_that_no_sample_has_is_not_native_memory():
     def program():
         task, users = Task(), [SimpleNamespace(seen=[]) for _ in range(3000)]

@@ -18,6 +18,7 @@ def script(*step):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the heap is read from glibc")
+@pytest.mark.slow
 def test_the_slope_of_known_programs():
     dataset = "torch.utils.data.DataLoader(range(48), num_workers=1, collate_fn=collate)"
     worker = lines("import torch\nkept = []", block("def collate(_)", STEP, "kept.append(bytes(50_000))"))
