@@ -26,6 +26,7 @@ from torchmemlint.runtime.watch.counters import _BLOCK_BYTES, read_counters
 from torchmemlint.runtime.watch.leaks import finder
 from torchmemlint.runtime.watch.leaks.books import ARENA
 from torchmemlint.runtime.watch.leaks.own_memory import OwnMemory
+from torchmemlint.runtime.watch.leaks.reach import Reach
 from torchmemlint.runtime.watch.leaks.recording import Recording
 from torchmemlint.runtime.watch.leaks.series import balance_from_json
 from torchmemlint.runtime.watch.options import Options
@@ -156,17 +157,31 @@ def test_rates_and_final_sizes():
     assert (buffer.capacity, buffer.final_bytes) == (1000, pytest.approx(80_000_000, rel=0.03))
 
 
-@pytest.mark.slow
-def test_a_growing_object_that_no_sample_has_is_not_native_memory():
+@pytest.mark.parametrize("kind", [list, dict])
+def test_a_growing_object_that_no_sample_has_is_not_native_memory(kind):
     def program():
         task, users = Task(), [SimpleNamespace(seen=[]) for _ in range(3000)]
+        users = users if kind is list else dict(enumerate(users))
         for _ in range(60):
             task.learn(2)
-            users[1235].seen.append(torch.ones(25_000))
+            users[1235].seen.append(torch.ones(25_000))  # keeps
 
     report = watched(program)
     assert [it.holder for it in report.leaks] == ["users[*].seen"] and not report.unexplained, report
+    assert report.leaks[0].kept_at.line in marks(program, "keeps")
     assert report.leaks[0].host_bytes_per_step == pytest.approx(100_000, rel=0.05)
+
+
+def test_the_rate_of_many_containers_that_grow_once_an_epoch():
+    def program():
+        task, scores = Task(), [[] for _ in range(1200)]
+        for step in range(90):
+            task.learn(2)
+            for own in scores if step % 10 == 0 else ():
+                own.append(bytes(1000))
+
+    [leak] = watched(program).leaks
+    assert leak.host_bytes_per_step == pytest.approx(1200 * 1050 / 10, rel=0.3)
 
 
 @pytest.mark.parametrize("maxlen", [64, None])
@@ -385,7 +400,7 @@ def test_cycles_that_were_in_use_when_the_collector_ran_are_not_native_memory(mo
             cycle.append(cycle)
             gc.collect(2 if step == 5 else 1)
 
-    monkeypatch.setattr(Recording, "_must_survey", lambda _: False)
+    monkeypatch.setattr(Reach, "wants_a_survey", lambda *_: False)
     report = watched(program)
     assert not report.leaks and not report.unexplained and "`<list>`" in str(report), report
 

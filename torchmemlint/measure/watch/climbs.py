@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from torchmemlint.runtime.census.sizes import Size
+from torchmemlint.runtime.census.sizes import FEWEST_SAMPLED, Size
 from torchmemlint.runtime.watch.leaks.series import Pace, Point, Reading
 
 # Sampled sizes wobble by less than this.
 _WOBBLE = 0.01
-# A census reads a shorter container whole.
-_FEWEST_SAMPLED = 128
 # Members of random sizes that replace each other change their sum by less than this.
 _WOBBLE_OF_MEMBERS = 0.5
 # A gain is a rise if it is at this share of the mean rate: a list that reallocates itself has not risen.
@@ -187,7 +185,7 @@ def floors(values: Sequence[float], parts: int) -> list[float]:
 
 def _only_wobbles(earlier: Reading, later: Reading) -> bool:
     """A long container's size is estimated from a sample, but its length is exact."""
-    if later.items < max(earlier.items, _FEWEST_SAMPLED):
+    if later.items < max(earlier.items, FEWEST_SAMPLED):
         return False
     return later.items > earlier.items or later.size.total > earlier.size.total * (1 - _WOBBLE)
 

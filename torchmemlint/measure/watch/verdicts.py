@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from torchmemlint.measure.watch.climbs import WARM_UP, Climb, climbs, floors
-from torchmemlint.runtime.census.sizes import GARBAGE, Size
+from torchmemlint.runtime.census.sizes import FEWEST_SAMPLED, GARBAGE, Size
 from torchmemlint.runtime.watch.leaks.series import (
     Pace,
     Reading,
@@ -72,6 +72,9 @@ class Growth:
         climb, pace = self.climb, self.series.pace
         is_rare = pace.rises >= 2 and pace.gap > 2 and not pace.releases
         if not is_rare or not pace.length or climb.items_gained <= 0:
+            return climb.rate
+        # Of so many containers, only a sample's length is seen.
+        if climb.last.objects > FEWEST_SAMPLED:
             return climb.rate
         # What its members gain themselves does not come at the pace of new ones.
         if climb.gain_of_members > climb.gain.total * (1 - _NEARLY_ALL):

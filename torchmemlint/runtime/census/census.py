@@ -15,14 +15,12 @@ import torch
 from .holder import Holder
 from .references import Reference, labelled
 from .roots import Root, Roots
+from .samples import GrownMembers
 from .sizes import GARBAGE, OUTSIDE, Path, Size
 from .storages import unobserved
 from .strays import Survivors, all_strays, classes_on_cycles, new_garbage
 from .tensors import Origins
 from .walk import Walk
-
-# Growth that a census misses may be in a member that no sample has. So many take as long as the strays do.
-_WHOLE_BESIDE_STRAYS = 100_000
 
 
 @contextlib.contextmanager
@@ -65,6 +63,7 @@ class Census:
         survivors: Survivors | None = None,
         origins: Origins | None = None,
         earlier: Earlier | None = None,
+        grown: GrownMembers | None = None,
         failed: Iterable[FrameType] = (),
         arguments: object = None,
     ) -> None:
@@ -79,9 +78,7 @@ class Census:
         self._aliases: list[tuple[list[Reference], Holder]] = []
         self._walk = walk = Walk((*roots.frames, *spaces), origins, self._earlier.heads)
         self.tensors = walk.tensors
-        sampled_from = walk.longest_whole
-        if with_strays:
-            walk.longest_whole = _WHOLE_BESIDE_STRAYS
+        walk.grown = grown
         *near, libraries = roots.groups(followed)
         for group in near:
             self._start_from(group)
@@ -90,7 +87,7 @@ class Census:
         for found, holder in self._aliases:
             walk.offer(found, holder)
         walk.run()
-        walk.in_libraries, walk.longest_whole = True, sampled_from
+        walk.in_libraries, walk.grown = True, None
         self._start_from(libraries)
         walk.run()
         walk.in_libraries, walk.only = False, ids

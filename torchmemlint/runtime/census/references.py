@@ -9,10 +9,10 @@ import gc
 import io
 import sys
 import types
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import compress, islice
-from operator import countOf
+from itertools import islice, repeat
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -28,9 +28,6 @@ _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _MOST_INDICES, _MOST_KEYS, _LONGEST_KEY = 8, 32, 60
 # Going through the classes of this many members takes 50 ms.
 LONGEST_SCAN = 1_000_000
-_MOST_CLASSES = 8
-# Few containers can be so many times as long as their mean, so a sample may have none of them.
-_FAR_LONGER = 8
 _DEEPEST_RECORD = 5
 _NO_RECORDS = (torch.Tensor, torch.nn.Module, type, types.FunctionType, types.MethodType, types.FrameType)
 _MODULE_MEMBERS = ("_modules", "_parameters", "_buffers")
@@ -205,33 +202,11 @@ def all_members(item: Any, layout: Layout) -> list[Any]:
     return list(dict.values(item) if layout.container is dict else layout.container.__iter__(item))
 
 
-def by_class(found: list[Any]) -> list[list[Any]]:
-    """At the speed of C, and without hashing a class, which may run its metaclass."""
-    classes = list(map(id, map(type, found)))
-    common = [kind for kind, _ in Counter(classes).most_common(_MOST_CLASSES)]
-    groups = [list(compress(found, map(kind.__eq__, classes))) for kind in common]
-    if sum(map(len, groups)) < len(found):
-        groups.append([member for member, kind in zip(found, classes, strict=True) if kind not in common])
-    return groups
-
-
-def by_length(group: list[Any], layouts: Layouts) -> list[list[Any]]:
-    """Of containers of one class, the few that are far longer than the others come after those."""
-    container = layouts.of(group[0]).container
-    if not container or countOf(map(id, map(type, group)), id(type(group[0]))) < len(group):
-        return [group]
-    lengths = list(map(container.__len__, group))
-    usual = sum(lengths) * _FAR_LONGER // len(group)
-    if max(lengths) <= usual:
-        return [group]
-    return [list(compress(group, map(test, lengths))) for test in (usual.__ge__, usual.__lt__)]
-
-
 def empty_slots(item: Any, layout: Layout) -> int:
     """In a list that was made at its full length, of None or of one number, and is being filled."""
-    found = all_members(item, layout)
+    found = item if type(item) is list else all_members(item, layout)
     ends = [end for end in (found[-1], found[0]) if is_atom(type(end)) and type(end) in NUMBERS]
-    return max((countOf(map(id, found), id(end)) for end in ends), default=0)
+    return max((sum(map(is_, found, repeat(end))) for end in ends), default=0)
 
 
 def _key_label(key: object) -> str:

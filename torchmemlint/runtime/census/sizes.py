@@ -18,6 +18,9 @@ UNNAMED = "~"
 # The roots of what no variable leads to: held from outside Python, or by nothing but itself.
 OUTSIDE, GARBAGE = "outside", "garbage"
 
+# A container with no more members is always read whole.
+FEWEST_SAMPLED = 128
+
 # What a tensor can be for.
 PARTS = ("parameters", "gradients", "optimizer", "activations", "other")
 

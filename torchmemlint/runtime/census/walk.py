@@ -7,7 +7,7 @@ import mmap
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -21,10 +21,7 @@ from .references import (
     Layout,
     Layouts,
     Reference,
-    all_members,
     array_field,
-    by_class,
-    by_length,
     capacity,
     empty_slots,
     fields,
@@ -33,13 +30,14 @@ from .references import (
     length,
     members,
 )
-from .sizes import ANY, UNNAMED
+from .samples import FEWEST_SAMPLES, GrownMembers, samples
+from .sizes import ANY, FEWEST_SAMPLED, UNNAMED
 from .tensors import Origins, Tensors
 
 _DEEPEST = 24
 # A container of up to this many members is read whole, and a longer one is sampled. Containers inside
 # containers share the allowance.
-_WHOLE, _WHOLE_IF_NESTED, _SAMPLES, _FEWEST_SAMPLES = 1024, 128, 512, 16
+_WHOLE = 1024
 # An atom that is smaller has no path of its own. Python takes larger objects from the C heap.
 _LARGE = 512
 _HEADER = 16
@@ -64,7 +62,7 @@ class Walk:
         self.in_libraries = False
         # If given, the ids of the only containers and instances that it enters.
         self.only: set[int] | None = None
-        self.longest_whole = _WHOLE
+        self.grown: GrownMembers | None = None
         self.tensors = Tensors(origins, heads)
         self._origins = origins
         self.owners: dict[int, Holder] = {}
@@ -222,20 +220,31 @@ class Walk:
     def _visit_members(
         self, item: Any, layout: Layout, count: int, holder: Holder, weight: float, spread: float, flat: bool
     ) -> None:
-        if count <= max(self.longest_whole / spread, _WHOLE_IF_NESTED):
+        if count <= max(_WHOLE / spread, FEWEST_SAMPLED):
             strata = [(members(item, layout, 1, holder.collapsed and layout.container is not dict), 1.0)]
         else:
-            strata = list(_samples(item, self.layouts, count, spread))
+            strata = list(samples(item, self.layouts, spread))
+            if self.grown and weight == 1 and count <= LONGEST_SCAN:
+                strata[:0] = self._grown_members(self.grown, item, strata[0][0])
         for found, each in strata:
             self._offer_members(found, holder, weight * each, spread, flat)
         if holder.parent and (owner := self._classes.get(holder.parent)):
             newest = (member for found, _ in strata for _, member in found[-1:])
             holder.lists_instances |= any(type.__subclasscheck__(owner, type(member)) for member in newest)
 
+    def _grown_members(
+        self, grown: GrownMembers, item: Any, sample: list[Reference]
+    ) -> list[tuple[list[Reference], float]]:
+        """Each stands for itself alone."""
+        if grown.is_weighing and not _are_numbers(sample):
+            grown.weigh(item, self.layouts)
+        found = [(ANY, member) for member in grown.of(item, self.layouts)]
+        return [(found, 1)] if found else []
+
     def _offer_members(
         self, found: list[Reference], holder: Holder, weight: float, spread: float, flat: bool
     ) -> None:
-        if all(is_atom(kind := type(member)) and kind in NUMBERS for _, member in found):
+        if _are_numbers(found):
             numbers = {id(member): member for _, member in found if member is not None}
             # One number that fills many slots is there once.
             each = weight if len(numbers) > 1 else 1
@@ -245,38 +254,18 @@ class Walk:
             self.offer(found, holder, weight, spread * len(found) if found[0][0] == ANY else spread, flat)
 
 
+def _are_numbers(found: list[Reference]) -> bool:
+    return all(is_atom(kind := type(member)) and kind in NUMBERS for _, member in found)
+
+
 def _slots_set_aside(item: Any, layout: Layout, count: int, spread: float) -> int:
-    if layout.container not in (list, None) or not _FEWEST_SAMPLES < count <= LONGEST_SCAN / spread:
+    if layout.container not in (list, None) or not FEWEST_SAMPLES < count <= LONGEST_SCAN / spread:
         return 0
     empty = empty_slots(item, layout)
     # A few such members are markers, or numbers like the others.
     return empty if _FEW_REFERENCES < empty < count else 0
 
 
-def _samples(
-    item: Any, layouts: Layouts, count: int, spread: float
-) -> Iterator[tuple[list[Reference], float]]:
-    """Each with the members that one stands for. A rare class or length is sampled apart, or it is missed."""
-    layout, wanted = layouts.of(item), max(_SAMPLES / spread, _FEWEST_SAMPLES)
-    groups = by_class(all_members(item, layout)) if count <= LONGEST_SCAN / spread else []
-    groups = [part for group in groups for part in by_length(group, layouts)]
-    if len(groups) <= 1:
-        stride = _prime_from(int(count // wanted))
-        yield members(item, layout, stride, collapse=True), count / -(-count // stride)
-        return
-    for group in groups + ([list(dict.keys(item))] if layout.container is dict else []):
-        found = group[:: -_prime_from(int(len(group) // wanted))]
-        yield [(ANY, member) for member in found], len(group) / len(found)
-
-
 def _is_tracked(item: Any) -> bool:
     """By the collector. A tensor's Python object may have been made only now, by the walk."""
     return gc.is_tracked(item) and not issubclass(type(item), torch.Tensor)
-
-
-def _prime_from(number: int) -> int:
-    """A prime stride does not keep pace with members that repeat a pattern."""
-    number = max(number, 1) | 1
-    while any(number % divisor == 0 for divisor in range(3, int(number**0.5) + 1, 2)):
-        number += 2
-    return number

@@ -20,7 +20,6 @@ from ..options import Options
 from ..peak.tracker import PeakTracker
 from ..tracing import Tracer
 from .attribution import Growing
-from .probe import Probe
 from .recording import Recording
 from .records import series_of, slow_series_of
 from .search import SECONDS_TO_TRACE, Search
@@ -159,7 +158,7 @@ class LeakFinder:
         if recording.loop is self._clock.main:
             self._due = min((start for start, _ in starts if start > steps), default=None)
         due = [own for start, own in starts if start <= steps][:_MOST_TRACED]
-        if wanted := [(own, recording.probes.get(own.track.path) or Probe(own.track)) for own in due]:
+        if wanted := [(own, recording.probe_of(own.track)) for own in due]:
             self.stop_search()
             recording.hold_strays([probe for _, probe in wanted])
             self._search = Search(wanted, self._tracer, self._peak, recording.step_seconds)

@@ -90,7 +90,9 @@ class History:
         self._latest: dict[int, Reading] = {}
 
     def add(self, balance: Balance, holders: list[Holder]) -> None:
-        before, self._latest = self._latest, {}
+        # What a wider census finds is not new.
+        is_wider = self.balances and self.balances[-1].reach != balance.reach
+        before, self._latest = {} if is_wider else self._latest, {}
         unreadable = set()
         for holder in holders:
             reading = self._latest[hash(holder.path)] = _reading(holder)

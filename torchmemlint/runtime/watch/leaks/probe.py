@@ -17,9 +17,6 @@ from ...census.graphs import serial
 from ...census.references import (
     LONGEST_SCAN,
     Layouts,
-    all_members,
-    by_class,
-    by_length,
     capacity,
     empty_slots,
     fields,
@@ -28,6 +25,7 @@ from ...census.references import (
     length,
 )
 from ...census.roots import names_at
+from ...census.samples import GrownMembers, far_longer
 from ...census.sizes import ANY, OUTSIDE
 from ...census.storages import graph_of, storages_of
 from .history import Track
@@ -50,8 +48,11 @@ _NOT_DATA = (type, ModuleType, FunctionType, FrameType, torch.Tensor, torch.nn.M
 class Probe:
     """To be used `unobserved`."""
 
-    def __init__(self, track: Track) -> None:
+    def __init__(self, track: Track, grown: GrownMembers) -> None:
         self.track = track
+        self._grown = grown
+        # By depth. It is settled at the first look, so that lengths can be compared.
+        self._follows_the_grown: dict[int, bool] = {}
         # Whether it grows by gaining members, and not by what a member holds.
         self.by_length = False
         # Objects that only a running statement holds have no path, so they are held while lines are traced.
@@ -77,10 +78,21 @@ class Probe:
             if afresh and found and not issubclass(type(found[0]), torch.Tensor):
                 with contextlib.suppress(TypeError):
                     self._anchors, self._anchor_depth = list(map(weakref.ref, found)), depth
-            longest = _longest_members(found[0], layouts) if label == ANY and len(found) == 1 else []
-            found = longest + follow(found, label, layouts, _MOST_ON_A_PATH)
+            found = self._follow(found, label, depth, layouts)
             found, depth = list({id(item): item for item in found}.values()), depth + 1
         return found
+
+    def _follow(self, found: list[Any], label: str, depth: int, layouts: Layouts) -> list[Any]:
+        """Of one long container, also the members that a sample would miss."""
+        longest: list[list[Any]] = []
+        if label == ANY and len(found) == 1:
+            grown = self._grown.of(found[0], layouts)[:_MOST_ON_A_PATH]
+            if self._follows_the_grown.setdefault(depth, bool(grown)):
+                return grown
+            if _MOST_ON_A_PATH < length(found[0], layouts.of(found[0])) <= _MOST_SCANNED:
+                longest = far_longer(found[0], layouts)
+        unusual = [member for part in longest for member in part[:_MOST_ON_A_PATH]]
+        return unusual + follow(found, label, layouts, _MOST_ON_A_PATH)
 
     def extent(self, layouts: Layouts, afresh: bool = True) -> float | None:
         """A number that rises, or for a chain changes, when the holder grows. None if it is not there."""
@@ -168,15 +180,6 @@ def below(items: list[Any], layouts: Layouts) -> Iterator[Any]:
             yield item
             near = _near(item, layouts)
             pending += [other for other in near if not layouts.of(other).plain or _is_large(other, layouts)]
-
-
-def _longest_members(item: Any, layouts: Layouts) -> list[Any]:
-    """Those that a sample would miss."""
-    layout = layouts.of(item)
-    if not _MOST_ON_A_PATH < length(item, layout) <= _MOST_SCANNED:
-        return []
-    parts = (part for group in by_class(all_members(item, layout)) for part in by_length(group, layouts)[1:])
-    return [member for part in parts for member in part[:_MOST_ON_A_PATH]]
 
 
 def _near(item: Any, layouts: Layouts) -> list[Any]:

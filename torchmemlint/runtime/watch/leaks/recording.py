@@ -18,7 +18,6 @@ from ...census.references import Layouts
 from ...census.sizes import GARBAGE, OUTSIDE, Path, Size
 from ...census.storages import unobserved
 from ...census.strays import Survivors
-from ...census.survey import survey
 from ..clock import Loop
 from ..counters import Budget, read_counters, small_object_bytes
 from ..peak.tracker import PeakTracker
@@ -29,6 +28,7 @@ from .history import History, Track
 from .origins import TracedOrigins
 from .own_memory import OwnMemory
 from .probe import Probe
+from .reach import Reach
 from .series import Balance, Counters
 
 # Each census comes this much later than the last: as a rule, to save time, and while nothing grows
@@ -57,8 +57,6 @@ _RISES_WORTH_A_LOOK = 12
 _MOST_PROBES, _MOST_LARGEST = 24, 5
 # Looking at lengths between censuses takes this long, and from then on this share of the time.
 _SECONDS_FOR_PROBES, _SHARE_FOR_PROBES = 0.3, 0.005
-# Searching the libraries takes seconds: two are needed to compare, and more only if there is time.
-_SURVEYS_NEEDED, _SECONDS_A_SURVEY = 2, 1
 # A backward pass at every step cannot be what older graphs are kept for.
 _STEPS_OF_A_RARE_PASS, _MOST_GRAPH_WALKS = 2, 32
 _numbers = itertools.count()
@@ -107,10 +105,7 @@ class Recording:
         self._earlier = Earlier()
         # A forked process would copy the pages of all its parent's objects.
         self._survivors = None if forked else Survivors()
-        # The libraries' roots that censuses take in, and what each weighed at the last survey.
-        self._followed: set[str] = set()
-        self._weights: dict[str, float] = {}
-        self._surveyed_at = self._surveys = 0
+        self._reach = Reach(least, budget)
         self._own = OwnMemory()
         self._next_probe = self._probing = 0.0
         self._backward_sites: dict[object, int] = {}
@@ -193,6 +188,9 @@ class Recording:
         return programs.heap + programs.small_objects + programs.allocated + programs.shared
 
     def _spacing(self, memory: float) -> float:
+        # Most such loops build the layers of one model.
+        if self.loop.kind == "built" and not self._owed:
+            return _THRIFTY_SPACING
         rising = self._rising
         is_new = any(len(it.last_climb) < _NEEDED and not it.track.pace.releases for it in rising)
         has_time = self._budget.allows(self._cost)
@@ -206,7 +204,7 @@ class Recording:
         is_flat = not rising and memory < self._memory + self._least * (self.loop.steps - self._last)
         if is_flat and not self._owed:
             return _WIDEST_SPACING
-        if has_time or is_new or (self._owed and self._followed):
+        if has_time or is_new or (self._owed and self._reach.width):
             return _SPACING
         return _THRIFTY_SPACING if self._owed or rising else _WIDEST_SPACING
 
@@ -224,8 +222,7 @@ class Recording:
             self._note_new_graphs()
             report()
             self._cost = time.thread_time() - start
-            if self._must_survey():
-                self._survey_libraries()
+            self._widen()
             after = read_counters(self._forked)
         self._collections, self._young_objects = _collections(), gc.get_count()[0]
         if self._collections != collections:
@@ -242,7 +239,24 @@ class Recording:
 
     def _census(self, origins: TracedOrigins | None) -> Census:
         survivors = self._survivors if self.history.may_have_old_garbage() else None
-        return Census(followed=self._followed, survivors=survivors, origins=origins, earlier=self._earlier)
+        followed, grown = self._reach.followed, self._reach.grown
+        return Census(
+            followed=followed, grown=grown, survivors=survivors, origins=origins, earlier=self._earlier
+        )
+
+    def _widen(self) -> None:
+        """If the books do not balance, later censuses take in more."""
+        reach, balances = self._reach, self.history.balances
+        # What the counters gain may be in the part that was not walked.
+        is_whole = not any(own.track.last.cut for own in self.growing)
+        may_widen = is_whole and self.loop.steps >= self.steps_before_a_survey
+        reach.plan_weighing(balances if may_widen else [])
+        if may_widen and reach.wants_a_survey(balances):
+            reach.survey(self.loop.steps)
+            self._earlier = self._earlier._replace(strays={})
+            self._owed = max(self._owed, reach.surveys == 1)
+        if len({reach.width, *(it.reach for it in balances[-2:])}) > 1:
+            self._owed = _NEEDED
 
     def _note_the_programs_collections(self) -> None:
         """A census restarts the collector's count, so it may put off a run that the program was due."""
@@ -256,7 +270,7 @@ class Recording:
         self._earlier, loop = census.for_the_next(), self.loop
         self._last, self._owed = loop.steps, max(self._owed - 1, 0)
         balance = Balance(
-            loop.steps, counters, census.total(), loop.work, len(self._followed), len(loop.shapes)
+            loop.steps, counters, census.total(), loop.work, self._reach.width, len(loop.shapes)
         )
         balance = self._own.booked(balance, self.history.balances, self._peak.rows, was_traced)
         self.history.add(balance, census.holders)
@@ -276,14 +290,18 @@ class Recording:
         notable = [it for it in self.growing if it.is_worth_tracing(self._least)]
         self._rising = [it for it in notable if it.has_just_risen]
         followed = [it for it in notable if it.track.path[0] != GARBAGE]
-        earlier, self.probes = self.probes, {}
-        for own in followed[:_MOST_PROBES]:
-            path = own.track.path
-            probe = self.probes[path] = earlier.get(path) or Probe(own.track)
+        self.probes = {own.track.path: self.probe_of(own.track) for own in followed[:_MOST_PROBES]}
+        for own, probe in zip(followed, self.probes.values(), strict=False):
             probe.by_length = own.gains_items and not own.track.is_stray and not own.has_growing_members
             if (own.track.last.limit or own.track.last.limit_below) and not own.track.is_linked:
                 own.track.is_linked = probe.has_linked_members(Layouts())
         self._follow_replaced_tensors()
+        # With looks that are rarer than censuses, steady growth would pass for jumps.
+        if self._next_probe:
+            self._look_at_lengths()
+
+    def probe_of(self, track: Track) -> Probe:
+        return self.probes.get(track.path) or Probe(track, self._reach.grown)
 
     def _note_new_graphs(self) -> None:
         """One census cannot tell a chain from a graph that is made anew at each step."""
@@ -318,43 +336,12 @@ class Recording:
                 found[path] = Size(*holder.whole).total
         return list(found.items())
 
-    def _must_survey(self) -> bool:
-        """Whether objects that the census does not reach may have been piling up."""
-        steps = self.loop.steps
-        if steps < self.steps_before_a_survey:
-            return False
-        if self._surveys >= _SURVEYS_NEEDED and not self._budget.allows(_SECONDS_A_SURVEY):
-            return False
-        # What the counters gain may be in the part that was not walked.
-        if any(own.track.last.cut for own in self.growing):
-            return False
-        since = 0 if self._surveys == 1 else self._surveyed_at
-        if steps < since * 2**self._surveys:
-            return False
-        balances = [
-            it for it in self.history.balances if it.step >= since and it.reach == len(self._followed)
-        ]
-        gains = (books.on_the_heap, books.on_devices, books.in_small_objects)
-        return any(books.steady(balances, gain, self._least, parts=3) for gain in gains)
-
-    def _survey_libraries(self) -> None:
-        """Follows from now on those roots that have grown since the last survey."""
-        weights, self._earlier = survey(), self._earlier._replace(strays={})
-        enough = self._least * (self.loop.steps - self._surveyed_at)
-        grown = {root for root, size in weights.items() if size - self._weights.get(root, math.inf) >= enough}
-        if grown - self._followed:
-            self._followed |= grown
-            self._owed = _NEEDED
-        self._weights, self._surveyed_at = weights, self.loop.steps
-        self._owed = max(self._owed, not self._surveys)
-        self._surveys += 1
-
     def hold_strays(self, probes: list[Probe]) -> None:
         for probe in probes:
             probe.kind = self._garbage_classes.get(probe.track.path, lambda: None)()
         if strays := [probe for probe in probes if probe.track.is_held_by_a_statement]:
             with undisturbed():
-                outside = Census(followed=self._followed).outside
+                outside = Census(followed=self._reach.followed).outside
             layouts = Layouts()
             for probe in strays:
                 # Libraries, and the watcher itself, have hundreds of small ones.
@@ -366,18 +353,23 @@ class Recording:
         start = time.perf_counter()
         if not self.probes or start < self._next_probe:
             return False
-        layouts, has_news, spent = Layouts(), False, time.thread_time()
+        spent = time.thread_time()
         with unobserved():
-            for path, probe in self.probes.items():
-                if probe.by_length and path[0] != OUTSIDE:
-                    pace = probe.track.pace
-                    has_news |= probe.keep_pace(self.loop.steps, layouts) and len(pace.releases) == 1
-                    is_rare = pace.gap > 2 and pace.rises < _RISES_WORTH_A_LOOK
-                    has_news |= is_rare and pace.last_rise == self.loop.steps
+            has_news = self._look_at_lengths()
         cost = time.thread_time() - spent
         self._probing += cost
         if self._probing > _SECONDS_FOR_PROBES:
             self._next_probe = start + cost / _SHARE_FOR_PROBES
+        return has_news
+
+    def _look_at_lengths(self) -> bool:
+        layouts, has_news = Layouts(), False
+        for path, probe in self.probes.items():
+            if probe.by_length and path[0] != OUTSIDE:
+                pace = probe.track.pace
+                has_news |= probe.keep_pace(self.loop.steps, layouts) and len(pace.releases) == 1
+                is_rare = pace.gap > 2 and pace.rises < _RISES_WORTH_A_LOOK
+                has_news |= is_rare and pace.last_rise == self.loop.steps
         return has_news
 
     def backward_began(self, site: object, outputs: Any) -> bool:

@@ -37,7 +37,7 @@ class Balance(NamedTuple):
     counted: Size
     # The elements that went into the model in that step.
     work: int = 0
-    # It rises whenever the census takes in more of the libraries' own state.
+    # It rises whenever the census takes in more: of the libraries' own state, or of a long container.
     reach: int = 0
     # How many sizes of batch there have been, up to one more than `CACHED_KERNELS`.
     shapes: int = 0

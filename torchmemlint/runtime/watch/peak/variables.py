@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import gc
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -97,11 +98,11 @@ class Variables(Listener):
         self._note(Ledger.bound, id(frame), name, paths, place)
 
     def _blocks(self, start: Any, path: Path) -> Iterator[tuple[Address, Path]]:
-        pending = deque([(path, start)])
+        pending = deque([(path, start)] if _may_hold_data(start) else ())
         seen: dict[int, Any] = {}
         while pending and len(seen) < _MOST_OBJECTS:
             path, item = pending.popleft()
-            if is_atom(type(item)) or id(item) in seen or issubclass(type(item), _CLOSED):
+            if id(item) in seen:
                 continue
             seen[id(item)] = item
             layout = self.layouts.of(item)
@@ -109,11 +110,19 @@ class Variables(Listener):
                 continue
             if issubclass(type(item), torch.Tensor) and (storages := storages_of(item)):
                 yield from ((address_of(storage), path) for storage in storages)
-            elif len(path) < _DEEPEST:
+            # Those that wait already are all that will be seen.
+            elif len(path) < _DEEPEST and len(seen) + len(pending) < _MOST_OBJECTS:
                 near = [pair for pair in fields(item, layout) if not _is_layers(item, *pair)]
                 if count := length(item, layout):
                     near += members(item, layout, -(-count // _MOST_OBJECTS))
-                pending += (((*path, label), other) for label, other in near)
+                pending += (((*path, label), other) for label, other in near if _may_hold_data(other))
+
+
+def _may_hold_data(item: Any) -> bool:
+    """A dict or a tuple with a tensor in it is tracked by the collector."""
+    kind = type(item)
+    is_plain = is_atom(kind) or ((kind is dict or kind is tuple) and not gc.is_tracked(item))
+    return not (is_plain or issubclass(kind, _CLOSED))
 
 
 def _is_layers(owner: Any, label: str, item: Any) -> bool:
