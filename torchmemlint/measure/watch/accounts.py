@@ -38,7 +38,6 @@ _IN_STEP = 1.5
 _CENSUSES_TO_SCALE, _LEAST_SCALE, _MOST_SCALE = 7, 0.4, 2.5
 _LEAST_BOOKKEEPING, _LEAST_SHARE_OF_BOOKKEEPING = 2000, 0.005
 
-
 _WHOLE = Reading(Size())
 
 
@@ -49,6 +48,18 @@ class Remainder(NamedTuple):
     bytes_per_step: float
     bytes: float
     is_certain: bool
+
+
+class _Book(NamedTuple):
+    """One place where growth may show."""
+
+    kind: str
+    on_device: bool
+    gain: books.Gain
+    certain: float = _CERTAIN
+    doubtful: float = _DOUBTFUL
+    # The part of the gain that counts if it comes in jumps, unless all does.
+    jumps: books.Gain | None = None
 
 
 def with_hidden_bytes(balances: list[Balance], found: list[Series]) -> tuple[list[Balance], list[Series]]:
@@ -188,20 +199,18 @@ def _remainders(balances: list[Balance], judged: list[Series], least: float) -> 
         return books.on_the_heap(a, b) + books.in_small_objects(a, b)
 
     certain_on_host = _CERTAIN_BESIDE_NEW_SHAPES if _meets_new_shapes(balances) else _CERTAIN
-    for gain, kind, on_device, certain in (
-        (books.on_devices, "native", True, _CERTAIN),
-        (unnamed_on_devices, "unnamed", True, _CERTAIN),
-        (books.reserved_on_devices, "reserve", True, _CERTAIN_IN_RESERVE),
-        (native, "native", False, certain_on_host),
-        (books.in_shared_memory, "shared", False, _CERTAIN),
-        (books.in_anonymous_mappings, "mapped", False, certain_on_host),
-        (unnamed_on_host, "unnamed", False, _CERTAIN),
-        (books.only_resident, "reserve", False, _CERTAIN_IN_RESERVE),
-        (books.in_copied_pages, "copied pages", False, _CERTAIN_IN_COPIES),
+    for kind, on_device, gain, certain, doubtful, jumps in (
+        _Book("native", True, books.on_devices),
+        _Book("unnamed", True, unnamed_on_devices),
+        _Book("reserve", True, books.reserved_on_devices, _CERTAIN_IN_RESERVE, _CERTAIN_IN_RESERVE),
+        _Book("native", False, native, certain_on_host),
+        _Book("shared", False, books.in_shared_memory),
+        _Book("mapped", False, books.in_anonymous_mappings, certain_on_host, jumps=books.beyond_an_arena),
+        _Book("unnamed", False, unnamed_on_host),
+        _Book("reserve", False, books.only_resident, _CERTAIN_IN_RESERVE, _CERTAIN_IN_RESERVE),
+        _Book("copied pages", False, books.in_copied_pages, _CERTAIN_IN_COPIES, _CERTAIN_IN_COPIES),
     ):
-        growth = books.steady(balances, gain, least, PARTS)
-        jumps = books.beyond_an_arena if kind == "mapped" else gain
-        doubtful = certain if kind in ("reserve", "copied pages") else _DOUBTFUL
+        growth, jumps = books.steady(balances, gain, least, PARTS), jumps or gain
         if growth and growth.bytes >= doubtful:
             yield Remainder(kind, on_device, *growth, growth.bytes >= certain)
         # It may have begun late, or come in jumps.

@@ -89,7 +89,7 @@ def _drop_reachable(left: Objects, level: list[Any]) -> None:
 
 
 def _held_from_outside(objects: Objects) -> list[Any]:
-    inner = Counter(map(id, gc.get_referents(*objects.values())))
+    inner = Counter(map(id, filter(gc.is_tracked, gc.get_referents(*objects.values()))))
     # An object that nothing else holds shows how many references the counting itself takes.
     objects[0] = []
     counts = {key: sys.getrefcount(item) - inner[key] for key, item in objects.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Iterable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -43,13 +44,17 @@ class Scale:
             entered = []
             for item in level:
                 # Most references are to these. It costs less to count one twice than to remember it.
-                if type(item) is str:
+                cls = type(item)
+                if cls is str:
                     data += len(item)
                     continue
-                if item is None or id(item) in seen:
+                if cls is int or cls is float:
+                    count += 1
                     continue
-                if (kind := kinds.get(id(type(item)))) is None:
-                    kind = kinds[id(type(item))] = self._kind(item)
+                if item is None or cls is bool or cls is CodeType or id(item) in seen:
+                    continue
+                if (kind := kinds.get(id(cls))) is None:
+                    kind = kinds[id(cls)] = self._kind(item)
                 # As in a census, an instance does not lead to its class.
                 if kind == _CLASS and depth:
                     continue

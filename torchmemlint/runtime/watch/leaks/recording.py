@@ -70,7 +70,8 @@ class Recording:
         self.number = next(_numbers)
         self.history = History()
         self.growing: list[Growing] = []
-        # Those that matter, and rose at the last census.
+        # Those that matter, and those of them that rose at the last census.
+        self._notable: list[Growing] = []
         self._rising: list[Growing] = []
         self.probes: dict[Path, Probe] = {}
         # The paths that hold most at the last census.
@@ -119,7 +120,7 @@ class Recording:
     def is_worth_a_look(self, memory: float) -> bool:
         """Most steps of a long run come too soon after the last look for anything to be due."""
         step, last_memory = self._looked_at
-        if self.growing or self._own.is_unsettled:
+        if self._notable or self._own.is_unsettled:
             return True
         return memory != last_memory or self.loop.steps >= step * _CLOSEST_SPACING
 
@@ -287,9 +288,9 @@ class Recording:
     def _attribute(self) -> None:
         self.growing = growing(self.history, self._least)
         self.slow = slowly_growing(self.history, self.growing)
-        notable = [it for it in self.growing if it.is_worth_tracing(self._least)]
-        self._rising = [it for it in notable if it.has_just_risen]
-        followed = [it for it in notable if it.track.path[0] != GARBAGE]
+        self._notable = [it for it in self.growing if it.is_worth_tracing(self._least)]
+        self._rising = [it for it in self._notable if it.has_just_risen]
+        followed = [it for it in self._notable if it.track.path[0] != GARBAGE]
         self.probes = {own.track.path: self.probe_of(own.track) for own in followed[:_MOST_PROBES]}
         for own, probe in zip(followed, self.probes.values(), strict=False):
             probe.by_length = own.gains_items and not own.track.is_stray and not own.has_growing_members
