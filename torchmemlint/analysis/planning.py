@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torchmemlint.analysis.loop_signs import may_have_steps, may_take_batches
 from torchmemlint.knowledge import torch_layers as layers
@@ -11,7 +11,7 @@ from torchmemlint.knowledge.libraries import HOOK_NAMES, TORCH_PACKAGES
 from torchmemlint.knowledge.library import words
 from torchmemlint.project.index import Project
 from torchmemlint.project.modules import Module, Scope
-from torchmemlint.project.work import COPIES_IN_A_UNIT, spend
+from torchmemlint.project.work import reachable
 
 # Methods that give torch away in a file that does not import it.
 _OF_TORCH = words("backward cpu cuda detach eval forward load_state_dict parameters train zero_grad")
@@ -85,22 +85,22 @@ def _depth(scope: Scope, by_name: dict[str, list[Scope]], path: tuple[Scope, ...
 def has_signs(scope: Scope) -> bool:
     """It may be a step, or have steps."""
     if scope.is_method and scope.name in HOOK_NAMES:
-        return scope.name != "forward" or "backward" in scope.uses.called or _may_keep(scope, set())
+        return (
+            scope.name != "forward"
+            or "backward" in scope.uses.called
+            or any(map(_may_keep, with_helpers(scope)))
+        )
     return is_a_step(scope) or may_have_steps(scope)
 
 
-def _may_keep(scope: Scope, seen: set[Scope]) -> bool:
+def with_helpers(scope: Scope) -> Iterator[Scope]:
+    return reachable([scope], lambda each: each.helpers)
+
+
+def _may_keep(scope: Scope) -> bool:
     """Whether a module's method can change the module, or builds a layer."""
     uses = scope.uses
-    seen.add(scope)
     is_in_place = any(name.endswith("_") and not name.startswith("_") for name in uses.called)
     if uses.stored_attributes or uses.stores_into_attributes or is_in_place or uses.called & _CHANGING:
         return True
-    if scope.adds_to_outside or any(method in _KEEPING for _, method in scope.attribute_calls):
-        return True
-    siblings = [*(scope.parent.children if scope.parent else ()), *scope.module.top.children]
-    spend(len(siblings) // COPIES_IN_A_UNIT)
-    return any(
-        each.name in uses.called and each not in seen and not each.is_class and _may_keep(each, seen)
-        for each in siblings
-    )
+    return scope.adds_to_outside or any(method in _KEEPING for _, method in scope.attribute_calls)

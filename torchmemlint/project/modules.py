@@ -108,6 +108,12 @@ class Scope:
         return any("backward" in each.uses.called for each in found)
 
     @cached_property
+    def helpers(self) -> list[Scope]:
+        """The functions of its class and of its file that it may call."""
+        beside = (*(self.parent.children if self.parent else ()), *self.module.top.children)
+        return [each for each in beside if each.name in self.uses.called and not each.is_class]
+
+    @cached_property
     def adds_to_outside(self) -> bool:
         """It appends to what is none of its own variables, or is reached from its first argument."""
         if self.uses.called.isdisjoint(_APPENDS):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Set
+from collections.abc import Callable, Hashable, Set
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 
@@ -45,6 +45,8 @@ class Behind:
     shown: list[Value] = field(default_factory=list)
     # Calls that would be origins if what they call is a module.
     unsure: list[Result] = field(default_factory=list)
+    # The further outputs of such calls, which only their use as tensors suggests to have a graph.
+    side_outputs: set[Value] = field(default_factory=set)
     # Every value between those and the one asked about.
     live: set[Value] = field(default_factory=set)
 
@@ -167,10 +169,11 @@ class Graphs:
             elif isinstance(value, Result) and value.site.grad and not value.call.callee.is_object:
                 found.unsure.append(value)
             is_member = isinstance(value, Member)
-            if is_member and not (is_shown or value in sure or self._is_live_member(value, is_tensor)):
-                return any(inner)
-            if not is_shown and self._is_beside_the_loss(value):
-                return any(inner)
+            if not (is_shown or (is_member and value in sure)) and (whole := self._beside_the_first(value)):
+                # Beside its loss, a model may return a score, a count or a detached tensor.
+                if whole in self.evidence.holders or not (is_tensor or value.has_role(Role.TENSOR)):
+                    return any(inner)
+                found.side_outputs.add(value)
             if self.link(value) is Link.GRAPH or (is_shown and value.link is Link.MAYBE):
                 is_tensor = is_tensor or value.is_tensor
                 following = [value.next] if isinstance(value, Carried) and value.next else []
@@ -202,24 +205,18 @@ class Graphs:
         is_first = option is choice.parents[0]
         return backward.site.context.decided.get(choice.key, is_first) != is_first
 
-    def _is_live_member(self, member: Value, is_tensor: bool) -> bool:
-        """Beside its loss, a model may return a score, a count or a detached tensor."""
-        key, whole = getattr(member, "key", ANY), member.parents[0].subject
-        if not isinstance(whole, Result) or key is ANY or key in LIVE_OUTPUTS:
-            return True
-        callee = whole.call.callee
-        if isinstance(callee, Network) and not callee.cls:
-            return True
-        return whole not in self.evidence.holders and (is_tensor or key == 0 or member.has_role(Role.TENSOR))
-
-    def _is_beside_the_loss(self, value: Value) -> bool:
-        """As `results[1:]` is, if a call that was not followed gave those, and the first is the loss."""
-        match value.site.node:
-            case ast.Subscript(slice=ast.Slice(lower=ast.Constant(1))) if isinstance(value, Tensor):
-                whole = value.parents[0].subject
-                first = whole.cells.get(0) if isinstance(whole, Result) else None
-                return first is not None and first.value in self.evidence.roots
-        return False
+    def _beside_the_first(self, part: Value) -> Result | None:
+        """The output of a call that was not followed, if this is a part of it that need have no graph."""
+        is_a_slice = isinstance(part, Tensor) and part.index is not None and not part.is_tensor
+        whole = part.parents[0].subject if is_a_slice or isinstance(part, Member) else None
+        if not isinstance(whole, Result):
+            return None
+        if not isinstance(part, Member):
+            losses = [key for key, cell in whole.cells.items() if cell.value in self.evidence.roots]
+            return whole if losses and all(_leaves_out(part.site.node, each) for each in losses) else None
+        is_a_layer = isinstance(whole.call.callee, Network) and not whole.call.callee.cls
+        is_first = part.key == 0 and whole not in self.evidence.holders
+        return None if is_a_layer or is_first or part.key is ANY or part.key in LIVE_OUTPUTS else whole
 
     def _carrying(self, value: Value, carried: Value) -> Chain:
         """The values on the paths by which `value` holds the graph of `carried`."""
@@ -248,7 +245,7 @@ class Graphs:
         return not (value.is_object or isinstance(value, Window)) and self.link(value) is Link.GRAPH
 
     def may_be_weightless(self, origin: Value) -> bool:
-        """It is taken for a layer's output only because a module calls one of its own attributes."""
+        """What gave it is taken for a layer only because it belongs to a module, or is moved to a device."""
         if not isinstance(origin, Result) or not isinstance(origin.call.callee.home, Network | None):
             return False
         callee = origin.call.callee
@@ -263,6 +260,16 @@ class Graphs:
             if isinstance(origin, Result) and not is_shown
             else ""
         )
+
+
+def _leaves_out(subscript: ast.AST, position: Hashable) -> bool:
+    """As `[1:]` does the first, and `[:-1]` the last."""
+    match getattr(subscript, "slice", None), position:
+        case ast.Slice(ast.Constant(int() as lower), _, None), int() as place:
+            return 0 <= place < lower
+        case ast.Slice(_, ast.UnaryOp(ast.USub(), ast.Constant(int() as upper)), None), int() as place:
+            return -upper <= place < 0
+    return False
 
 
 def _shown_by(value: Value) -> tuple[Value, ...]:

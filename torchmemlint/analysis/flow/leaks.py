@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache, cached_property
@@ -13,6 +13,7 @@ from torchmemlint.analysis.flow.answers import NO, UNKNOWN, Answer, Mark, mark, 
 from torchmemlint.analysis.flow.graphs import Behind, Graphs
 from torchmemlint.analysis.flow.keeps import Keep, keeps_in, picks_first_round
 from torchmemlint.analysis.flow.lineage import ingredients, name_of
+from torchmemlint.analysis.flow.modules import is_module
 from torchmemlint.analysis.flow.reach import Reach
 from torchmemlint.analysis.flow.steps import Step, Steps, during
 from torchmemlint.analysis.planning import has_signs
@@ -107,17 +108,19 @@ class Leaks:
             loops[keep.site].append(keep.loop)
         return loops
 
-    def _find_behind(self, keep: Keep) -> Behind:
+    def _find_behind(self, keep: Keep, without: Set[Value] = frozenset()) -> Behind:
         """A graph counts for the first keep that puts it on the chain."""
         if keep.is_seed:
-            return self._graphs.behind(keep.value, keep.loop, keep.site)
+            return self._graphs.behind(keep.value, keep.loop, keep.site, is_known=without.__contains__)
         if keep.addition is None and keep.value not in keep.chain:
             return Behind()
         order = self._order[keep.carried]
         own = order[keep.link]
-        return self._graphs.behind(
-            keep.value, keep.loop, keep.site, keep.chain, lambda each: order.get(each, own) < own
-        )
+
+        def is_known(value: Value) -> bool:
+            return value in without or order.get(value, own) < own
+
+        return self._graphs.behind(keep.value, keep.loop, keep.site, keep.chain, is_known)
 
     def has_graph(self, keep: Keep) -> bool:
         return bool(self._behind(keep).sources)
@@ -145,7 +148,36 @@ class Leaks:
         origin = _origin(sources[0], blamed, assumption)
         fate = self._fate(keep, sources, backward)
         exists = unless(self._may_be_no_tensor(behind), "nothing shows that it is a tensor")
+        exists &= unless(self._may_be_detached(keep, behind), "what the model gives here may have no graph")
         return Graph(exists, fate, sources, behind.live, blamed, origin, assumption)
+
+    def _may_be_detached(self, keep: Keep, behind: Behind) -> bool:
+        """It owes its graph to what a model gives beside its main output, and that may well have none.
+
+        A loss that multiplies two values needs only one's graph, as with a reward and a log-probability.
+        """
+        outputs = (behind.side_outputs & behind.live) | set(filter(self._is_from_a_part, behind.origins))
+        if not outputs or self._find_behind(keep, without=outputs).sources:
+            return False
+        if any(each in self._reach.first_backward for each in outputs):
+            return True
+        # A model that is given its memory back often detaches that itself.
+        given = (each for output in outputs for each in ingredients(output, keep.loop.start))
+        return any(isinstance(each, Carried) for each in given) and self.has_a_detaching_model
+
+    def _is_from_a_part(self, origin: Value) -> bool:
+        """A method of something that a module has, which need be no module itself."""
+        call = origin.call if isinstance(origin, Result) else None
+        if not (call and call.receiver) or call.method == "forward" or is_module(call.receiver):
+            return False
+        return call.callee not in self._graphs.evidence.trained
+
+    @cached_property
+    def has_a_detaching_model(self) -> bool:
+        """Another file of the program has a `forward`, and detaches something."""
+        project = self._project
+        others = (each for each in project.in_the_same_program("detach") if each is not project.main)
+        return any(scope.is_method and scope.name == "forward" for each in others for scope in each.scopes)
 
     def _may_be_no_tensor(self, behind: Behind) -> bool:
         """It comes from code that was not followed, which may give numbers or objects as well."""

@@ -131,10 +131,15 @@ def _describe(arguments: Arguments, hook: Hook | None) -> None:
 
 
 def _backpropagate(m: Machine, result: Value, node: ast.AST) -> None:
-    """As a framework does with what a step returns."""
-    for each in leaves(result):
+    """As a framework does with what a step returns. A dict with no loss is of a step that trains by hand."""
+    for each in () if _has_no_loss(result) else leaves(result):
         cell = each.cells.get("loss" if each.kind == "dict" else 0) if isinstance(each, Container) else None
         backward(m, cell.value if cell and cell.value else each, Arguments(), node)
+
+
+def _has_no_loss(result: Value) -> bool:
+    tables = [each for each in leaves(result) if isinstance(each, Container) and each.kind == "dict"]
+    return bool(tables) and all(each.is_exact and "loss" not in each.cells for each in tables)
 
 
 def _run_step_before(m: Machine, run: Run, arguments: Arguments, hook: Hook) -> None:

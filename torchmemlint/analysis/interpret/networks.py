@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from torchmemlint.analysis.interpret import functions, heap, objects, tensors
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.interpret.views import view
+from torchmemlint.analysis.planning import with_helpers
 from torchmemlint.analysis.values.base import Cell, Link, Over, Role, Site, Value
 from torchmemlint.analysis.values.data import (
     Alias,
@@ -213,14 +214,8 @@ def _keeps_or_cuts(forward: Scope) -> bool:
     uses = forward.uses
     cuts = uses.called & _MAY_CUT or forward.decorators
     shared = uses.outer or (uses.updates and _uses_a_global_table(forward))
-    return bool(uses.stored_attributes or cuts or shared) or _adds_to_outside(forward)
-
-
-def _adds_to_outside(forward: Scope) -> bool:
-    """Itself, or by a helper of its class or its file."""
-    beside = (*(forward.parent.children if forward.parent else ()), *forward.module.top.children)
-    helpers = (each for each in beside if each.name in forward.uses.called and not each.is_class)
-    return any(each.adds_to_outside for each in (forward, *helpers))
+    adds = (each.adds_to_outside for each in with_helpers(forward))
+    return bool(uses.stored_attributes or cuts or shared) or any(adds)
 
 
 def _uses_a_global_table(scope: Scope) -> bool:

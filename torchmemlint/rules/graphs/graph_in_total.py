@@ -95,13 +95,17 @@ class GraphInTotal(KeepingRule):
                 continue
             terms = self.terms(given, keep, graph)
             is_needed = graph.fate in (Fate.RAISES, Fate.RETAINED)
-            detaching = self.how_to_detach(terms, or_number=not keep.is_seed)
+            advice = (
+                self._how_to_restart(total, keep)
+                if is_needed
+                else self.how_to_detach(terms, or_number=not keep.is_seed)
+            )
             self.report_graph(
                 node,
                 keep,
                 graph,
                 self._seeded(total) if keep.is_seed else self.kept_in(total, terms, node),
-                help=self._how_to_restart(total, keep) if is_needed else detaching,
+                help=advice,
                 holder=total,
                 fix=None if is_needed else partial(self.detach, node=node, terms=terms, keep=keep),
             )

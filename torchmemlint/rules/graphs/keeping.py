@@ -90,10 +90,9 @@ def _piles_up_as_seen(flow: Flow, keep: Keep, graph: Graph) -> Answer:
     if all(_may_only_convert(each, keep) for each in graph.sources):
         return maybe("the call may hand its argument back, as a move to a device does")
     is_beside_batches = graph.fate is Fate.KEPT and flow.steps.kind(keep.loop) < Step.BATCHES
-    if (is_beside_batches or graph.fate is Fate.RAISES) and all(
-        map(flow.graphs.may_be_weightless, graph.sources)
-    ):
-        return maybe("nothing shows that the module's part has weights")
+    needs_weights = is_beside_batches or graph.fate is Fate.RAISES
+    if needs_weights and all(map(flow.graphs.may_be_weightless, graph.sources)):
+        return maybe("nothing shows that what computes it has weights")
     if graph.fate is Fate.RAISES:
         # Code that is in use does not raise, so a doubt about the graph is mostly right.
         is_inferred = not any(map(flow.graphs.makes_graph, graph.sources))
@@ -128,10 +127,7 @@ def _piles_up_as_seen(flow: Flow, keep: Keep, graph: Graph) -> Answer:
 def _may_be_cut_unseen(flow: Flow, keep: Keep) -> bool:
     """The state goes through a model of unknown class, and another file has one that detaches something."""
     callees = (each.call.callee for each in keep.chain if isinstance(each, Result))
-    if all(isinstance(each, Network) for each in callees):
-        return False
-    others = (each for each in flow.project.in_the_same_program("detach") if each is not flow.project.main)
-    return any(scope.is_method and scope.name == "forward" for each in others for scope in each.scopes)
+    return not all(isinstance(each, Network) for each in callees) and flow.leaks.has_a_detaching_model
 
 
 def _may_only_convert(source: Value, keep: Keep) -> bool:
