@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from torchmemlint.measure.events import Event
 from torchmemlint.measure.watch import accounts
 from torchmemlint.measure.watch.accounts import Remainder
 from torchmemlint.measure.watch.verdicts import Growth, Setting, follows_the_batch, goes_on, judge
-from torchmemlint.runtime.watch.leaks.series import Series, balance_from_json, beyond_metrics
+from torchmemlint.runtime.watch.leaks.series import Balance, Series, balance_from_json, beyond_metrics
 
 # Fewer calls after the last step may be an evaluation that has no loader.
 _LONG_INNER_LOOP = 50
@@ -16,17 +17,43 @@ _LONG_INNER_LOOP = 50
 
 @dataclass(frozen=True)
 class Judgement:
+    """The books are balanced only on request, as most judgements are soon replaced by a later one."""
+
     event: Event
-    # Whether it had enough censuses to tell a leak.
-    is_long_enough: bool = False
     growths: list[Growth] = field(default_factory=list)
-    remainders: list[Remainder] = field(default_factory=list)
     # What graph nodes and tensors really take on the heap, relative to the census's estimate.
     scale: float = 1
     # What keeps growing and is no leak: it is too slow, a history of numbers, or follows the batch.
     slight: list[Growth] = field(default_factory=list)
-    # The bytes a step that no holder explains, if they are too few for a doubt.
-    slight_remainder: float = 0
+    balances: list[Balance] = field(default_factory=list)
+
+    @property
+    def is_long_enough(self) -> bool:
+        """Whether it had enough censuses to tell a leak."""
+        return len(self.balances) > accounts.PARTS
+
+    @property
+    def _leaks(self) -> list[Growth]:
+        return [it for it in self.growths if it.verdict == "leak"]
+
+    @cached_property
+    def remainders(self) -> list[Remainder]:
+        own = (it for it in self.growths if it.series.shares_with is None)
+        judged = [it.series for it in own if it.is_excused or it.is_reported]
+        found = accounts.remainders(self.balances, judged, self.event["least"], bool(self._leaks))
+        # What waits for the collector is seen only in part, and a leak needs no doubt beside it.
+        if any(it.kind == "cycles" for it in self._leaks):
+            found = [rest for rest in found if rest.kind != "native"]
+        return [rest for rest in found if rest.is_certain or not self._leaks]
+
+    @property
+    def slight_remainder(self) -> float:
+        """The bytes a step that no holder explains, if they are too few for a doubt."""
+        if self.remainders or self._leaks:
+            return 0
+        series = (it.series for it in (*self.growths, *self.slight))
+        named = {it.number: it for it in series if it.shares_with is None}
+        return accounts.slight_remainder(self.balances, list(named.values()))
 
 
 def judge_loop(event: Event) -> Judgement:
@@ -44,20 +71,12 @@ def judge_loop(event: Event) -> Judgement:
     )
     growths = [growth for it in series if it.shares_with is None and (growth := judge(it, setting))]
     leaks = {growth.series.number for growth in growths if growth.verdict == "leak"}
-    judged = [growth.series for growth in growths if growth.is_excused or growth.is_reported]
-    remainders = accounts.remainders(balances, judged, setting.least, bool(leaks))
-    # What waits for the collector is seen only in part, and a leak needs no doubt beside it.
-    if any(growth.verdict == "leak" and growth.kind == "cycles" for growth in growths):
-        remainders = [rest for rest in remainders if rest.kind != "native"]
-    remainders = [rest for rest in remainders if rest.is_certain or not leaks]
     growths += [growth for it in series if it.shares_with in leaks and (growth := goes_on(it))]
     told = {it.series.number for it in growths if it.is_reported or it.verdict == "bounded"}
     others = [it for it in series if it.number not in told and it.shares_with is None]
     others += map(Series.from_json, event["slow"])
     slight = [growth for it in others if (growth := _slight(it, setting))]
-    named = {it.series.number: it.series for it in (*growths, *slight) if it.series.shares_with is None}
-    rest = 0 if remainders or leaks else accounts.slight_remainder(balances, list(named.values()))
-    found = Judgement(event, len(balances) > accounts.PARTS, growths, remainders, scale, slight, rest)
+    found = Judgement(event, growths, scale, slight, balances)
     return found if _counts_in_full(event) else _only_graphs(found)
 
 

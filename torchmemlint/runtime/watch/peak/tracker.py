@@ -36,8 +36,10 @@ from .variables import Variables
 _STEPS_IN_A_WINDOW = 2
 # A window goes on while the peak rises, to see what becomes of the tensors there.
 _MOST_EXTRA_STEPS = 2
-# What recording may take in all, and recording and tracing lines in one window.
-_SECONDS, _SHARE_OF_THE_RUN, _SECONDS_A_WINDOW = 1.0, 0.015, 1.0
+# What recording throughout may take. A small program's whole run needs about half of that.
+_SECONDS, _SHARE_OF_THE_RUN = 0.5, 0.015
+# What recording and tracing lines may take in one window, and in all windows beyond that budget.
+_SECONDS_A_WINDOW, _SECONDS_FOR_WINDOWS = 1.0, 2.5
 # A batch or the memory in use must pass its record by this much to be worth a window.
 _NEW_RECORD = 1.1
 # The system may kill a process without warning, so a peak is reported whenever it has risen by this much.
@@ -264,7 +266,7 @@ class PeakTracker:
         self._note(Ledger.phase_began, phase, self._given_batch_size or batch_size, at=since)
 
     def _affords_a_window(self) -> bool:
-        return self.budget.allows(-2 * _SECONDS_A_WINDOW)
+        return self.budget.allows(-_SECONDS_FOR_WINDOWS)
 
     def _open_window(self, phase_before: str, arguments: Any = None) -> None:
         if self.recorder.has_wrong_source():
