@@ -263,3 +263,8 @@ def test_a_project_of_too_many_files_leaves_a_doubt(tmp_path):
         Judgement("none", ""), site_after(tmp_path, "import part0"), Record([(40, 1, Cost())])
     )
     assert (found.verdict, "more than 100 files" in found.reason) == ("inconclusive", True)
+
+
+def test_a_switch_that_is_stored_may_be_called_at_any_step(tmp_path):
+    site = site_after(tmp_path, "{100: model.requires_grad_}.get(step, print)()")
+    assert "model.requires_grad_" in texts(site, "hidden")

@@ -279,3 +279,20 @@ def test_a_little_native_memory_in_each_epoch_is_not_passed_as_flat():
     once = replay(heap=lambda step: 800_000 * (step > 100))
     assert watch_words.verdict(each_epoch).startswith("Not judged")
     assert watch_words.verdict(once).startswith("No leak")
+
+
+def test_a_cache_whose_length_wobbles_at_its_budget_is_bounded():
+    def cache(step):
+        return blocks(min(step, 40))._replace(items=min(step, 40 + step // 5 % 4 + step // 60))
+
+    assert outcome(replay(cache)) == "levelled"
+
+
+@pytest.mark.parametrize(("stays", "cost", "is_told"), [(0, 0, True), (90 * MB, 0, False), (0, 2, False)])
+def test_a_spike_that_was_not_recorded_is_told(stays, cost, is_told):
+    counted = {"device": "cpu", "phase": "training", "bytes": MB, "parts": {"other": MB}, "held": []}
+    peaks = {"kind": "peaks", "recorded": [], "counted": [counted], "high_water": [], "inexact": ["training"]}
+    before = {"steps": 90, "resident": 100 * MB, "most_resident": 100 * MB}
+    after = {"steps": 99, "resident": 100 * MB + stays, "most_resident": 200 * MB, "cost": cost}
+    notes = replay(events=[before, after, peaks | {"has_backward": True, "final": True}]).notes
+    assert any("rose by 100 MB between steps 90 and 99" in note for note in notes) == is_told

@@ -492,6 +492,17 @@ def test_a_slow_chain_that_begins_late_brings_a_census():
     assert "`averages" in str(report) and (report.leaks or not report.judged), report
 
 
+def test_a_chain_in_the_last_sixth_of_a_run_is_a_leak():
+    def program():
+        task, centre = Task(), torch.zeros(8)
+        for step in range(600):
+            task.learn(2)
+            if step >= 500:
+                centre.lerp_(task.model(torch.randn(32, 64)).mean(0), 0.01)  # keeps
+
+    assert [it.kept_at.line for it in watched(program).leaks] == list(marks(program, "keeps"))
+
+
 def test_a_chain_that_no_counter_shows_is_found_at_the_end(monkeypatch):
     monkeypatch.setattr(Recording, "census_is_due", lambda self, memory: self.loop.steps in range(2, 20))
     averages = [torch.zeros(8)]

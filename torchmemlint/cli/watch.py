@@ -13,12 +13,17 @@ from torchmemlint.measure.trial import Trial
 from torchmemlint.measure.watch import limits
 from torchmemlint.measure.watch.programs import watch_program
 from torchmemlint.measure.watch.results import Leak, Results
+from torchmemlint.project.garbage import collect_garbage_rarely
 from torchmemlint.report.measure import watch_words
 from torchmemlint.runtime.watch.options import Options
+
+# A timeline is so many objects, and this process shares its cores with the program.
+_OBJECTS_BEFORE_A_COLLECTION = 100_000
 
 
 def main(argv: list[str]) -> int:
     arguments = parse_options(argv)
+    collect_garbage_rarely(after=_OBJECTS_BEFORE_A_COLLECTION)
     is_exact = arguments.fit is not None or arguments.max_peak is not None
     trial = Trial(
         keep_writes=arguments.keep_writes,

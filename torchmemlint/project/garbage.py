@@ -30,7 +30,7 @@ class Arena:
 
 
 def collect_garbage_rarely(after: int = _OBJECTS_BEFORE_A_COLLECTION) -> None:
-    """For processes that only lint. The collector would keep scanning syntax trees, and free nothing."""
+    """For processes of our own. The collector would keep scanning trees or timelines, and free nothing."""
     gc.set_threshold(after)
     # Spares the last collection, as the system takes the memory back anyway.
     atexit.unregister(gc.freeze)

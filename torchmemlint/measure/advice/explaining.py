@@ -9,7 +9,9 @@ from dataclasses import replace
 from torchmemlint.measure.advice.adviser import advise, advise_after_a_failure
 from torchmemlint.measure.advice.breakdown import broken_down
 from torchmemlint.measure.advice.changes import Run, recorded_phase
+from torchmemlint.measure.advice.pairs import Moment, moments_with_pairs
 from torchmemlint.measure.advice.reading import read_timeline
+from torchmemlint.measure.advice.timeline import Timeline
 from torchmemlint.measure.events import Event
 from torchmemlint.measure.watch.results import Advice, OutOfMemory, Peak
 
@@ -44,12 +46,19 @@ class Timelines:
                 return run.peaks[0], Advice(limit, unknown=f"the watcher failed to work them out: {fault}")
         return self._last[1]
 
-    def _whole(self, run: Run, limit: int | None) -> tuple[Peak, Advice]:
-        found = [
-            read_timeline(it["rows"], it["whole_until"], it["ending"] == "last" or not run.has_backward)
+    def with_pairs(self) -> list[Moment]:
+        """The moments of training steps that compare their samples."""
+        return [moment for timeline in self._read(True) for moment in moments_with_pairs(timeline)]
+
+    def _read(self, has_backward: bool) -> list[Timeline]:
+        return [
+            read_timeline(it["rows"], it["whole_until"], it["ending"] == "last" or not has_backward)
             for it in self._events
             if it["whole_until"]
         ]
+
+    def _whole(self, run: Run, limit: int | None) -> tuple[Peak, Advice]:
+        found = self._read(run.has_backward)
         timelines = [timeline for timeline in found if not timeline.awaits_its_backward]
         peak = broken_down(run.peaks[0], timelines, recorded_phase(run.peaks[0]))
         unfinished = next((timeline for timeline in found if timeline.awaits_its_backward), None)

@@ -83,23 +83,28 @@ def are_connected(timeline: Timeline, rows: int) -> bool:
 
 
 def are_compared(timeline: Timeline, rows: int) -> bool:
-    """Whether each is multiplied with all the others, in one view or two, as in a contrastive loss."""
+    """Whether each meets all the others, or another one that is drawn from the batch."""
+    course = timeline.course
+    is_shuffled = any(_shuffles(node, course, rows) for node in course.numbered(_of_samples(timeline, rows)))
+    return is_shuffled or any(comparisons(timeline, rows))
+
+
+def comparisons(timeline: Timeline, rows: int) -> Iterator[Node]:
+    """Those that have an entry for each pair of samples, in one view or two, as in a contrastive loss."""
     for count in (rows, 2 * rows):
         for node, operands in _products_of_activations(timeline, count):
             is_frozen_layer = any(it.role == "parameters" or it.is_cast_weight for it in operands)
             if node.shape[-1] == count and not is_frozen_layer:
-                return True
+                yield node
     course, samples = timeline.course, _of_samples(timeline, rows)
     for node in course.numbered(samples):
-        sources = [it for it in course.inputs_of(node) if it.number in samples]
-        if _makes_pairs(node, sources, rows) or _shuffles(node, course, rows):
-            return True
+        if _makes_pairs(node, [it for it in course.inputs_of(node) if it.number in samples], rows):
+            yield node
     # Some functions, such as `cosine_similarity`, expand both operands first.
     expanded = (it for it in course.numbered(samples) if it.operation == "Expand")
-    squares = (it for it in expanded if tuple(it.shape[:2]) == (rows, rows))
-    return {(rows, 1), (1, rows)} <= {
-        tuple(it.shape[:2]) for node in squares for it in course.inputs_of(node)
-    }
+    squares = [it for it in expanded if tuple(it.shape[:2]) == (rows, rows)]
+    if {(rows, 1), (1, rows)} <= {tuple(it.shape[:2]) for node in squares for it in course.inputs_of(node)}:
+        yield from squares
 
 
 def _shuffles(node: Node, course: Course, rows: int) -> bool:

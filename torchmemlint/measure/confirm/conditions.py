@@ -16,7 +16,7 @@ from typing import Any
 from torchmemlint.project.modules import Module
 from torchmemlint.project.trees import parents_in
 from torchmemlint.runtime.confirm.plan import PROBED, Condition, ConditionKind
-from torchmemlint.runtime.confirm.switches import switch_at
+from torchmemlint.runtime.confirm.switches import names_a_switch, switch_at
 from torchmemlint.runtime.confirm.syntax import FUNCTIONS, LOOPS, extent
 
 # A variable with its function or module, or an attribute or method of any object.
@@ -97,12 +97,16 @@ class Conditions:
                 return node.name in named and not self._calls.get(node.name)
             return isinstance(node, ast.Lambda)
 
-        return {
+        return set(filter(self._is_a_stored_switch, self._parents)) | {
             node
             for node, switch in self._switches.items()
             if switch.reach in ("weights", "mode") and getattr(switch.setting, "value", True) is not False
             if any(map(is_a_callback, self._ancestors(node)))
         }
+
+    def _is_a_stored_switch(self, node: ast.AST) -> bool:
+        """As in `events = {100: model.requires_grad_}`."""
+        return names_a_switch(node) and getattr(self._parents[node], "func", None) is not node
 
     def _calls_leading_to(self, statement: ast.stmt) -> list[ast.AST]:
         found: list[ast.AST] = [statement]

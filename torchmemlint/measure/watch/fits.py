@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
+from torchmemlint.measure.advice.pairs import Moment
 from torchmemlint.measure.units import size
 from torchmemlint.measure.watch.peaks import NEARLY, STEPLESS, Record, phase_name
 from torchmemlint.measure.watch.results import Fit, Peak
-
-# Fixed bytes, and bytes for each sample.
-Moment = tuple[float, float]
 
 _MOST_PREDICTIONS = 12
 # Doubts are mentioned if they change the answer by this factor.
@@ -17,7 +16,7 @@ _WORTH_A_WORD = 1.1
 # A caching allocator does not split off less than 1 MiB, which in a small run is a large share.
 _ROUNDING = 16 * 2**20
 _ASSUMPTIONS = (
-    "all that a step makes grows with the batch, except a kernel's scratch and what has a weight's size",
+    "what a step makes grows in step with the batch, except a kernel's scratch and what has a weight's size",
     "no later batch is longer than those of this run, and nothing more piles up",
     "the limit is for tensors alone: leave room for the CUDA context and fragmentation",
 )
@@ -27,8 +26,13 @@ def _unknown(limit: int, why: str, batch: int | None = None, phase: str | None =
     return Fit(limit, batch, None, (), (why,), phase)
 
 
-def largest_batch(limit: int, event: Record | None, peaks: list[Peak], ran_out: bool) -> Fit:
-    """`peaks` are those of one device in the process that sent `event`, highest first."""
+def largest_batch(
+    limit: int, event: Record | None, peaks: list[Peak], pairs: list[Moment], ran_out: bool
+) -> Fit:
+    """`peaks` are those of one device in the process that sent `event`, highest first.
+
+    `pairs` are the moments of its training, if that compares samples.
+    """
     if ran_out:
         return _unknown(limit, "memory ran out before the run's peak was seen; try a smaller batch")
     recorded = event["recorded"] if event and peaks else ()
@@ -41,7 +45,7 @@ def largest_batch(limit: int, event: Record | None, peaks: list[Peak], ran_out: 
         if peak.phase in STEPLESS and peak.bytes > limit:
             why = f"{peak.phase} alone takes {size(peak.bytes)}"
             return Fit(limit, records[0]["batch_size"], 0, (), (why,), peak.phase)
-    fits = [_of_a_phase(limit, record, event) for record in records]
+    fits = [_of_a_phase(limit, it, event, pairs if it["phase"] == "training" else []) for it in records]
     main = next((it for it in fits if it.phase == "training"), fits[0])
     # Phases with one batch size are taken to share one setting.
     binding = [it for it in fits if it.batch_size == main.batch_size or _must_shrink(it)]
@@ -53,35 +57,46 @@ def _must_shrink(found: Fit) -> bool:
     return found.largest_batch is None or found.largest_batch < (found.batch_size or 0)
 
 
-def _of_a_phase(limit: int, record: Record, event: Record) -> Fit:
+def _of_a_phase(limit: int, record: Record, event: Record, pairs: list[Moment]) -> Fit:
     batch, phase = record["batch_size"], phase_name(record["phase"], event)
     marks = [
         mark[2] for mark in event["high_water"] if tuple(mark[:2]) == (record["device"], record["phase"])
     ]
     # The allocator's own mark includes its rounding.
     unseen = max(max(marks, default=0) - record["bytes"], 0)
-    fronts = [[(fixed + unseen, each) for fixed, each in front] for front in record["fronts"]]
+    fronts = [
+        [*(Moment(fixed + unseen, each) for fixed, each in front), *pairs] for front in record["fronts"]
+    ]
     if not batch:
         why = "no tensor was seen to go into the model; give the batch's size with --batch-size"
         return _unknown(limit, why, None, phase)
     if record["bytes"] < (record["bytes"] + unseen) * NEARLY - _ROUNDING or not any(
-        it[1] for it in fronts[0]
+        it.each for it in fronts[0]
     ):
         return _unknown(limit, "it is not known what the peak was made of", batch, phase)
     answers = [_largest(limit, front) for front in fronts]
     largest = int(min(answers))
     doubled = [count for power in range(_MOST_PREDICTIONS) if (count := batch << power) < largest]
     predictions = tuple(
-        (count, round(max(fixed + each * count for front in fronts for fixed, each in front)))
+        (count, round(max(moment.at(count) for front in fronts for moment in front)))
         for count in sorted({batch, *doubled, largest} - {0})
     )
     assumptions = [f"this run's batch has {batch:,} samples; if not, give its size with --batch-size"]
     if largest * _WORTH_A_WORD < max(answers):
         assumptions.append("the worse case for tensors that could be either a weight's copy or the batch's")
+    if pairs:
+        assumptions.append("each sample is compared with all others, which grows with the batch's square")
     return Fit(limit, batch, largest, predictions, (*assumptions, *_ASSUMPTIONS), phase)
 
 
 def _largest(limit: int, moments: list[Moment]) -> float:
-    if any(fixed > limit for fixed, _ in moments):
+    if any(it.fixed > limit for it in moments):
         return 0
-    return min(((limit - fixed) / each for fixed, each in moments if each), default=float("inf"))
+    growing = (it for it in moments if it.each > 0 or it.each_pair > 0)
+    return min((_batch_at(limit - it.fixed, it) for it in growing), default=math.inf)
+
+
+def _batch_at(room: float, moment: Moment) -> float:
+    """The quadratic formula, in the form that also holds with no pairs."""
+    divisor = moment.each + math.sqrt(moment.each**2 + 4 * moment.each_pair * room)
+    return 2 * room / divisor if room else 0

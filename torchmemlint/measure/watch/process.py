@@ -17,6 +17,8 @@ from torchmemlint.measure.watch.results import Usage
 _MOST_READINGS, _MOST_ENDED_LOOPS = 400, 200
 # The floor of the counters must rise by this much from each third of the readings to the next.
 _LEAST_RISE, _PARTS = 1_000_000, 3
+# The watcher makes spikes of its own, but no larger one in so little time.
+_LEAST_SPIKE, _QUIET_SECONDS = 32_000_000, 0.1
 
 
 class Process:
@@ -127,6 +129,16 @@ class Process:
                     gain = size(lows[-1] - lows[0])
                     yield f"the memory in use has gained {gain}; a longer run would tell whether it leaks"
                     return
+
+    def spike_above(self, peak: int) -> Iterator[str]:
+        """The system's own mark shows one that came while no allocation was recorded."""
+        for before, after in pairwise(it for it in self.readings if it["most_resident"] and it["steps"] > 1):
+            rise = after["most_resident"] - before["most_resident"]
+            stays = max(after["resident"] - before["resident"], 0)
+            if rise - stays > max(peak, _LEAST_SPIKE) and after["cost"] - before["cost"] < _QUIET_SECONDS:
+                steps = f"between steps {before['steps']:,} and {after['steps']:,}"
+                yield f"resident memory briefly rose by {size(rise)} {steps}, which may be the true peak"
+                return
 
     def usage(self) -> Iterator[Usage]:
         series: dict[str, list[tuple[int, int]]] = defaultdict(list)

@@ -10,7 +10,12 @@ Remedy = tuple[str | None, str]
 _MODULE = "torch.nn.modules.module.Module"
 _PARTS_OF_A_GRAPH = {"torch.Tensor", "torch.autograd.function.BackwardCFunction"}
 _FINALIZERS = module_root("weakref"), ".finalize"
-_DROP = "keep only what is needed, write it to disk, or bound it with `deque(maxlen=...)`"
+_DROP = "keep only what is needed, or write it to disk"
+# By the holder's own class.
+_BOUNDS = {
+    "builtins.list": "keep only what is needed, write it to disk, or bound it with `deque(maxlen=...)`",
+    "builtins.dict": "remove each entry when it is no longer needed, or evict the oldest beyond a limit",
+}
 # By a class on the holder's path. The first that fits is taken.
 _BY_CLASS: dict[str, Remedy] = {
     "itertools.cycle": (
@@ -136,14 +141,17 @@ def remedy(growth: Growth, in_worker: bool, trains: bool) -> Remedy:
     if len(series.path) == 1 and series.path[0].startswith("frame "):
         return None, "ever more calls have not returned; let threads end, and use a loop for recursion"
     if kind == "arrays" and rate.sealed:
-        return None, f"C objects hide their size, but native memory grows in step with these; {_DROP}"
+        return (
+            None,
+            f"C objects hide their size, but native memory grows in step with these; {_how_to_drop(growth)}",
+        )
     if rate.modules * growth.climb.span >= 1:
         return None, "it keeps whole modules, which no `detach` frees; drop each when it has been used"
     if kind == "graphs":
         return _for_graphs(growth, _MODULE in bases, trains)
     if in_worker:
         return None, "each worker fills its own copy; bound this cache, or prepare the data once on disk"
-    return _for_tensors(growth) if kind == "tensors" else (None, _DROP)
+    return _for_tensors(growth) if kind == "tensors" else (None, _how_to_drop(growth))
 
 
 def _for_graphs(growth: Growth, on_a_module: bool, trains: bool) -> Remedy:
@@ -179,5 +187,10 @@ def _for_tensors(growth: Growth) -> Remedy:
             "a tensor from a worker holds shared memory and a file descriptor; keep its `.clone()`",
         )
     if rate.device > rate.host:
-        return "TML204", f"move it off the device with `.cpu()`; or {_DROP}"
-    return None, _DROP
+        return "TML204", f"move it off the device with `.cpu()`; or {_how_to_drop(growth)}"
+    return None, _how_to_drop(growth)
+
+
+def _how_to_drop(growth: Growth) -> str:
+    own = growth.series.classes[-1] if growth.series.classes and growth.gains_items else ()
+    return next((text for name, text in _BOUNDS.items() if name in own), _DROP)

@@ -340,7 +340,8 @@ def _bounded(growth: Growth, setting: Setting) -> Growth | None:
         rising = replace(growth, climb=climb.rising())
         if not growth.gains_items and rising.has_risen and _wastes_much(rising):
             return rising
-        recent = Growth(series, climb.recent(series.pace), "doubt")
+        # The pace of the whole run is not that of its end.
+        recent = Growth(replace(series, pace=Pace()), climb.recent(series.pace), "doubt")
         if not climb.has_stopped(series.pace) and recent.is_worth_a_doubt and _matters(recent, setting.least):
             return _slower(growth)
     # What only the program reads may as well be results that it sums up.

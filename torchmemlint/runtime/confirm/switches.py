@@ -40,6 +40,11 @@ def switch_at(node: ast.AST) -> Switch | None:
     return None
 
 
+def names_a_switch(node: ast.AST) -> bool:
+    """Of those whose effect outlasts their call."""
+    return isinstance(node, ast.Name | ast.Attribute) and _CALLS.get(last_name(node)) in ("weights", "mode")
+
+
 def switches_in(code: ast.AST, reach: Reach) -> list[Switch]:
     return [it for it in map(switch_at, ast.walk(code)) if it and it.reach == reach]
 

@@ -31,7 +31,7 @@ from .tracing import Tracer
 # What looking for leaks may take. Each pass over a loader may start new workers.
 _SECONDS, _SECONDS_IN_A_WORKER, _SHARE_OF_THE_RUN = 2.0, 0.3, 0.01
 # The counters are read at each of the first steps, and then at a pace that keeps their number small.
-_STEPS_ALL_READ, _READING_SHARE, _SECONDS_BETWEEN_READINGS = 32, 0.015, 0.05
+_STEPS_ALL_READ, _READING_SHARE, _SECONDS_BETWEEN_READINGS = 32, 0.025, 0.05
 _SECONDS_BETWEEN_QUESTIONS = 0.1
 # With an optimizer that has not stepped yet, `--steps` waits for this many times as many lesser steps.
 _PATIENCE = 64

@@ -201,7 +201,10 @@ class Recording:
             return _CLOSEST_SPACING
         is_new = is_new or (is_alarming and not rising) or self._owed_to_graphs > 0
         if is_new and self._budget.allows(self._cost - _OVERDRAFT_SECONDS):
-            return _CLOSE_SPACING
+            # Late in a run, a new chain's verdict need not wait for a quarter more of it.
+            is_a_chain = any(it.rate.nodes > 0 for it in rising)
+            soon = max(1 + _STEPS_OF_A_CHAIN / 2 / self.loop.steps, _CLOSEST_SPACING)
+            return min(soon, _CLOSE_SPACING) if is_a_chain else _CLOSE_SPACING
         is_flat = not rising and memory < self._memory + self._least * (self.loop.steps - self._last)
         if is_flat and not self._owed:
             return _WIDEST_SPACING
