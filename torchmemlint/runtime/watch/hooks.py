@@ -134,7 +134,7 @@ class Hooks:
                 return followed(self, args, kwargs) if hooks.follows_layers else call(self, *args, **kwargs)
             activity.module = True
             try:
-                tell("call", (args, kwargs))
+                tell("call", (args, kwargs), self)
                 return followed(self, args, kwargs) if hooks.follows_layers else call(self, *args, **kwargs)
             except (RuntimeError, MemoryError) as error:
                 tell("raised", error)
@@ -303,7 +303,7 @@ class Hooks:
         if self._installed and activity.compiled == 1:
             self._tell("compiled_began")
             if not (activity.module or activity.fetching) and torch._C._current_graph_task_id() < 0:
-                self._tell("call", None)
+                self._tell("call", None, None)
         return self._leave_compiled
 
     def _leave_compiled(self) -> None:

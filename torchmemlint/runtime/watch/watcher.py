@@ -26,6 +26,7 @@ from .options import Options
 from .peak.batches import Batch
 from .peak.timer import TIMER
 from .peak.tracker import PeakTracker
+from .routine import Routine
 from .tracing import Tracer
 
 # What looking for leaks may take. Each pass over a loader may start new workers.
@@ -85,7 +86,7 @@ class Watcher:
             "raised": lambda error: self.note_failure(error, fatal=False),
             "compiled_ended": lambda: None,
         }
-        self._building = Building()
+        self._building, self._routine = Building(), Routine()
         self._heap = HeapReader()
         self._lock = threading.RLock()
         self._busy = self._finished = self._in_worker = self._is_aside = self._has_failed = False
@@ -119,6 +120,9 @@ class Watcher:
                 return
             self._busy = True
             try:
+                if self._routine.passes(event, subjects):
+                    return
+                self._catch_up()
                 if self._is_aside and event not in _HEARD_ASIDE:
                     loop = self._only_count(event, subjects)
                 elif self._faults < _MOST_FAULTS:
@@ -132,13 +136,23 @@ class Watcher:
         if loop or (self._faults >= _MOST_FAULTS and event != "tick"):
             self._ask_whether_to_stop(loop)
 
+    def _catch_up(self) -> None:
+        """With the steps that were only counted."""
+        if counted := self._routine.counted:
+            self._routine.counted, self._peak.step = 0, self._clock.running_step
+            self._leaks.passed(counted)
+
     @untraced
     def _handle(self, event: str, subjects: tuple[Any, ...]) -> Loop | None:
         try:
-            return self._handlers[event](*subjects)
+            loop = self._handlers[event](*subjects)
         finally:
             if self._hooks.follows_calls or self._peak.recorder.source or self._tracer.is_in_use:
                 self._adjust_what_is_heard()
+        if loop and loop is self._clock.main:
+            is_quiet = self._leaks.is_quiet and not self._hooks.follows_calls
+            self._routine.step_handled(loop, is_quiet, self._options.steps)
+        return loop
 
     def _adjust_what_is_heard(self) -> None:
         hooks = self._hooks
@@ -171,7 +185,7 @@ class Watcher:
         self._peak.loaded(batch)
         return loop
 
-    def _on_call(self, arguments: Any) -> Loop | None:
+    def _on_call(self, arguments: Any, _: Any) -> Loop | None:
         site, batch = call_site(), self._measure(arguments)
         loop = self._step(self._count("call", site), arguments)
         self._peak.call_began(arguments, batch, site, site[0])
@@ -346,6 +360,7 @@ class Watcher:
             self._finished = True
             try:
                 self._tracer.leave()
+                self._catch_up()
                 # A program that failed may have no memory left for a census.
                 may_count = error is None and not self._hooks.backward_passes
                 self._leaks.finish(stopped or error is not None, may_count)

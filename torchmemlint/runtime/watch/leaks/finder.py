@@ -97,6 +97,17 @@ class LeakFinder:
             if recording.backward_began(site, outputs):
                 self._report(recording)
 
+    @property
+    def is_quiet(self) -> bool:
+        """Whether a step needs no look unless the run has become longer by a share."""
+        is_tracing = self._search or self._test or self._due is not None
+        return not is_tracing and all(it.is_quiet for it in self._recordings.values())
+
+    def passed(self, steps: int) -> None:
+        """So many of the main loop's were just like the one before them."""
+        if self._clock.main and (recording := self._recordings.get(self._clock.main)):
+            recording.passed(steps)
+
     def step(self, loop: Loop, memory: float, may_count: bool, arguments: Any = None) -> None:
         """`may_count` is off while another thread may be changing a graph."""
         if (recording := self._recording_of(loop)) is None:

@@ -117,12 +117,20 @@ class Recording:
     def seconds_in_this_step(self) -> float:
         return time.process_time() - self._looked_until
 
+    @property
+    def is_quiet(self) -> bool:
+        return not (self._notable or self._own.is_unsettled)
+
+    def passed(self, steps: int) -> None:
+        """The backward passes of the last step that was handled came in each of these too."""
+        for site, last in self._backward_sites.items():
+            if last >= self.loop.steps - steps - 1:
+                self._backward_sites[site] = self.loop.steps
+
     def is_worth_a_look(self, memory: float) -> bool:
         """Most steps of a long run come too soon after the last look for anything to be due."""
         step, last_memory = self._looked_at
-        if self._notable or self._own.is_unsettled:
-            return True
-        return memory != last_memory or self.loop.steps >= step * _CLOSEST_SPACING
+        return not self.is_quiet or memory != last_memory or self.loop.steps >= step * _CLOSEST_SPACING
 
     @contextlib.contextmanager
     def looking(self, memory: float) -> Iterator[None]:

@@ -18,8 +18,7 @@ class Batch:
     """It keeps no tensor."""
 
     def __init__(self, item: Any, with_addresses: bool) -> None:
-        with torch._C.DisableTorchFunction():
-            shape = _first_shape(item, _DEEPEST)
+        shape = first_shape(item)
         self.size = int(shape[0]) if shape else None
         # Of the first tensor, since the others may be state that the model carries along.
         self.elements = int(math.prod(shape)) if shape else 0
@@ -42,6 +41,11 @@ def tensors_of(item: Any, depth: int = _DEEPEST) -> Iterator[Any]:
     elif depth:
         for member in _members(item):
             yield from tensors_of(member, depth - 1)
+
+
+def first_shape(item: Any) -> tuple[int, ...]:
+    with torch._C.DisableTorchFunction():
+        return _first_shape(item, _DEEPEST)
 
 
 def _first_shape(item: Any, depth: int) -> tuple[int, ...]:

@@ -158,9 +158,11 @@ class PeakTracker:
         entrance = "loader" if self._loaded else site
         first = self._loaded or batch
         is_entrance = first.size and self._entrances.setdefault(phase, entrance) == entrance
-        is_larger = first.elements > self._largest.get(phase, 0) * _NEW_RECORD
+        # A loader's first tensor may be the labels, or be padded on its way to the model.
+        elements = max(first.elements, batch.elements)
+        is_larger = elements > self._largest.get(phase, 0) * _NEW_RECORD
         if is_larger:
-            self._largest[phase] = first.elements
+            self._largest[phase] = elements
         if phase == "evaluation":
             self._count_down([phase])
         is_new = (phase, site) not in self._sites and len(self._sites) < _MOST_SITES
