@@ -93,6 +93,7 @@ class Recording:
         self._cost = self._memory = 0.0
         # The step of the last exact reading, the lowest since the last census, and a rise worth another.
         self._last_reading, self._level, self._notable_rise = 0, 0.0, books.NOISE
+        self._last_in_use = 0.0
         # Whether memory has ever been level for long enough, and the step and the bytes of its last rise.
         self._was_level, self._last_rise = False, (0, -math.inf)
         # The lowest of the heap alone since the last census, and a rise of it that may be a chain's.
@@ -173,12 +174,15 @@ class Recording:
         counters = read_counters(forked=False)
         if self._may_have_a_new_chain(self._own.taken_from(counters).heap):
             return True
-        in_use = self._in_use(counters)
+        before, in_use = self._last_in_use, self._in_use(counters)
+        self._last_in_use = in_use
         # What has been freed since the last census would hide as much growth.
         self._level = min(self._level, in_use)
         rise = in_use - self._level
         if self._budget.allows(self._cost):
-            return rise >= min(self._least * stretch, self._notable_rise)
+            # A history of numbers adds up too, but at a lower rate.
+            since_the_census = min(self._least * (self.loop.steps - self._last) / 2, self._notable_rise)
+            return in_use - before >= self._least * stretch or rise >= since_the_census
         if rise < self._notable_rise:
             return False
         # A lack of time may delay a verdict, but not prevent one.
@@ -241,7 +245,8 @@ class Recording:
             self.history.note_collection(by_the_program=False)
         self._own.note_census(before, after)
         self._memory = max(self._memory, after.heap + after.allocated)
-        self._last_reading, self._level = self._last, self._in_use(after)
+        self._last_reading = self._last
+        self._level = self._last_in_use = self._in_use(after)
         self._heap_level = self._own.taken_from(after).heap
         step, level = self._last_rise
         if self._level >= level + books.NOISE:
