@@ -220,7 +220,8 @@ class Graphs:
 
     def _carrying(self, value: Value, carried: Value) -> Chain:
         """The values on the paths by which `value` holds the graph of `carried`."""
-        seen: dict[Value, bool] = {carried: carried not in self._cut_in_place}
+        whole = carried.cell.owner if isinstance(carried, Carried) else None
+        seen: dict[Value, bool] = {carried: self._cut_in_place.isdisjoint((carried, whole))}
 
         def visit(value: Value) -> bool:
             spend()

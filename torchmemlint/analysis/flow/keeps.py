@@ -237,6 +237,8 @@ def _is_bounded(trace: Trace, keep: Keep) -> bool:
         for guard in keep.site.conditions(keep.loop)
     ):
         return True
+    if keep.is_entry and _is_made_afresh(trace, keep):
+        return True
     for key, others in keep.resets:
         test = trace.tests.get(key)
         if key is _EACH_ROUND or (test and test.period and test.period <= SHORT_WINDOW):
@@ -244,6 +246,14 @@ def _is_bounded(trace: Trace, keep: Keep) -> bool:
         if any(isinstance(each, Window) for each in others) or _starts_an_inner_loop(key, keep.loop):
             return True
     return False
+
+
+def _is_made_afresh(trace: Trace, keep: Keep) -> bool:
+    """Only some rounds assign a new container, but each that adds to it has just done so."""
+    guards, decided = trace.remade.get(keep.holder), keep.site.context.decided
+    if guards is None or not all(each.is_folded or decided.get(each.key) == each.truth for each in guards):
+        return False
+    return not any(each.entry is keep.holder for each in during(trace.additions, keep.loop))
 
 
 def _starts_an_inner_loop(condition: Hashable, loop: Loop) -> bool:

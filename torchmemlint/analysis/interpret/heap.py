@@ -135,6 +135,7 @@ def _adopt_if_first_use(m: Machine, holder: Value, value: Value) -> None:
         return
     if is_empty(value):
         adopt(holder, value)
+        m.trace.remade[value] = m.context.guards[len(loop.guards) :]
 
 
 def adopt_if_singleton(m: Machine, value: Value, node: ast.AST) -> None:
@@ -382,7 +383,8 @@ def note_if_fresh_start(m: Machine, table: Value, key: Value, value: Value, node
         case Const():
             is_fresh = value.value in (None, 0) and value.value is not False
         case _:
-            is_fresh = type(value) in (Container, Instance) and is_empty(value)
+            # The table's own entry has what earlier rounds put into it.
+            is_fresh = type(value) in (Container, Instance) and value.home is not table and is_empty(value)
     if is_fresh:
         _note_drop(m, table, key, node)
 

@@ -425,7 +425,7 @@ def _takes_all(m: Machine, item: Value, node: ast.AST) -> bool:
     return item.loop is None or not m.here(node).conditions(item.loop)
 
 
-def inherit_freezing(m: Machine, network: Network, sources: list[Value], node: ast.AST) -> None:
+def inherit_freezing(m: Machine, network: Value, sources: list[Value], node: ast.AST) -> None:
     """A module that is made of frozen ones is frozen."""
     states = [state(each, FROZEN) for each in sources if getattr(each, "has_weights", True)]
     if states and all(states):

@@ -156,6 +156,7 @@ def _of_tensor(m: Machine, receiver: Value, name: str, arguments: Arguments, nod
         if receiver.has_role(Role.LEAF) and _is_discarded(m, node):
             networks.set_requires_grad(m, receiver, Const(False), node)
         m.note("detach_", node, arguments, receiver, receiver)
+        tensors.forget_writes(m, receiver, node)
         return tensors.derive(m, "detach", Effect.DETACHES, [receiver], node)
     if name.endswith("_") and not name.startswith("_"):
         written = arguments.after(operations.PLACE_ARGUMENTS.get(name, 0))
@@ -185,6 +186,8 @@ def _convert(m: Machine, receiver: Value, name: str, arguments: Arguments, node:
     if result.place and not receiver.is_tensor and _is_discarded(m, node):
         # Only a module is moved in place.
         networks.set_state(m, receiver, networks.PLACE, result, node)
+    if not receiver.is_tensor:
+        networks.inherit_freezing(m, result, [receiver], node)
     return result
 
 

@@ -317,10 +317,10 @@ def _number(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Va
 
 @_handles("copy.deepcopy")
 def _deep_copy(m: Machine, first: Value, arguments: Arguments, node: ast.AST) -> Value:
-    if not isinstance(first, Network):
-        return Unknown(m.here(node), (first,))
-    copy = Network(m.here(node), None)
-    copy.path, copy.has_weights = "copy.deepcopy", first.has_weights
+    copy: Value = Unknown(m.here(node), (first,))
+    if isinstance(first, Network):
+        copy = Network(m.here(node), None)
+        copy.path, copy.has_weights = "copy.deepcopy", first.has_weights
     networks.inherit_freezing(m, copy, [first], node)
     return copy
 

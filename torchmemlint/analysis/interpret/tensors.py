@@ -251,6 +251,10 @@ def write_in_place(m: Machine, target: Value, name: str, values: list[Value], no
             heap.write_into(m, holder, value, name, node)
 
 
+def forget_writes(m: Machine, tensor: Value, node: ast.AST) -> None:
+    heap.drop_all(m, _weights_with(m, storage_of(tensor), node), node)
+
+
 def _weights_with(m: Machine, tensor: Value, node: ast.AST) -> Value:
     """A weight that a loop takes from a module is as old as the module, and so is its copy in a list."""
     for each in tensor.parents if isinstance(tensor, Alias) else [tensor]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from torchmemlint.analysis.values.base import ANY, Cell, Frame, Loop, Place, Site, Value
+from torchmemlint.analysis.values.base import ANY, Cell, Frame, Guard, Loop, Place, Site, Value
 from torchmemlint.analysis.values.data import Arguments, Call
 from torchmemlint.analysis.values.entries import Addition
 from torchmemlint.project.work import Counted
@@ -80,6 +80,8 @@ class Trace:
     outer_stores: list[Store] = field(default_factory=Counted)
     additions: list[Addition] = field(default_factory=Counted)
     drops: list[Drop] = field(default_factory=Counted)
+    # Each empty object that only some rounds assign, and the conditions that pick them.
+    remade: dict[Value, tuple[Guard, ...]] = field(default_factory=dict)
     backwards: list[Backward] = field(default_factory=Counted)
     escapes: list[Escape] = field(default_factory=Counted)
     # What an override, another function or a branch that this run skipped would get.

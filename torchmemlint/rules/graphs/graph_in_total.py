@@ -73,26 +73,27 @@ class GraphInTotal(KeepingRule):
 
     def visit_AugAssign(self, node: cst.AugAssign) -> None:
         """`total += loss`"""
-        self.check(node, total=node.target, given=[node.value])
+        self.check(node, holder=node.target, given=[node.value])
 
     def visit_Assign(self, node: cst.Assign) -> None:
         """`mean = 0.9 * mean + 0.1 * loss`, `totals[key] = totals.get(key, 0) + loss`"""
-        self.check(node, *store_in(node))
+        self.check(node, holder=None, given=store_in(node).values)
 
     def visit_AnnAssign(self, node: cst.AnnAssign) -> None:
         self.check(node, *store_in(node))
 
     def visit_NamedExpr(self, node: cst.NamedExpr) -> None:
-        self.check(node.target, total=node.target, given=[node.value])
+        self.check(node.target, holder=node.target, given=[node.value])
 
     def visit_Call(self, node: cst.Call) -> None:
         """`total.add_(loss)`, `meter.update(loss)`"""
-        self.check(node, total=receiver(node), given=arguments(node))
+        self.check(node, holder=receiver(node), given=arguments(node))
 
-    def check(self, node: cst.CSTNode, total: cst.CSTNode | None, given: list[cst.BaseExpression]) -> None:
+    def check(self, node: cst.CSTNode, holder: cst.CSTNode | None, given: list[cst.BaseExpression]) -> None:
         for keep, graph in self.graphs_kept_by(node):
             if not (_is_summed(keep) and self.claim(keep)):
                 continue
+            total = holder or self.target(node, keep)
             terms = self.terms(given, keep, graph)
             is_needed = graph.fate in (Fate.RAISES, Fate.RETAINED)
             advice = (

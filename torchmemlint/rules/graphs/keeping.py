@@ -27,7 +27,7 @@ from torchmemlint.knowledge.torch_operations import SEVERAL, Effect
 from torchmemlint.project.trees import last_name
 from torchmemlint.rules.edits import Editor, bracketed, method_call, render
 from torchmemlint.rules.graphs.amounts import are_few_nodes, reads_one_text
-from torchmemlint.rules.patterns import arguments, dotted, elements, listed, receiver, store_in
+from torchmemlint.rules.patterns import arguments, dotted, elements, listed, receiver, store_in, targets
 from torchmemlint.rules.rule import Report, Rule
 from torchmemlint.rules.safety.proof import Proof
 
@@ -339,6 +339,12 @@ class KeepingRule(Rule):
         bundles = self.flow.graphs.evidence.holders
         options = leaves(value) if value else ()
         return any(each.is_object or each.subject in bundles or each.subject.cells for each in options)
+
+    def target(self, node: cst.CSTNode, keep: Keep) -> cst.CSTNode | None:
+        """Which of the things that the statement assigns keeps it."""
+        assigned = targets(node) if isinstance(node, cst.Assign) else []
+        own = (each for each in assigned if self.syntax.source_of(each) is keep.site.node)
+        return next(own, store_in(node).holder)
 
     def terms(self, given: list[cst.BaseExpression], keep: Keep, graph: Graph) -> list[cst.BaseExpression]:
         """The parts of those expressions that bring the step's graph in."""

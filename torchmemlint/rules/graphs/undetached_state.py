@@ -91,7 +91,7 @@ class UndetachedState(KeepingRule):
 
     def check_state(self, node: cst.CSTNode, keep: Keep, graph: Graph, states: list[Keep]) -> None:
         """One statement may carry several states on, as in `h, c = cell(x, (h, c))`."""
-        holder = self._target(node, keep)
+        holder = self.target(node, keep)
         state = self._named(holder, keep)
         what = f"each tensor in {state}" if _is_a_record(keep) or _is_tuple(keep.holder) else state
         what = f"each entry of {state}" if self._is_an_entry(node, keep) else what
@@ -109,7 +109,7 @@ class UndetachedState(KeepingRule):
         _explain_retention(report, graph)
 
     def check_statistic(self, node: cst.CSTNode, keep: Keep, graph: Graph) -> None:
-        holder, given = self._target(node, keep), store_in(node).values
+        holder, given = self.target(node, keep), store_in(node).values
         terms, name = self.terms(given, keep, graph), self._named(holder, keep)
         advice = f"{self.how_to_detach(terms)}, or update it under `torch.no_grad()`"
         # What goes into a neuron's voltage gets its gradient through that.
@@ -131,15 +131,10 @@ class UndetachedState(KeepingRule):
             return self.quoted(holder)
         return f"`{keep.cell.key}`" if keep.cell and isinstance(keep.cell.key, str) else "this state"
 
-    def _target(self, node: cst.CSTNode, keep: Keep) -> cst.CSTNode | None:
-        assigned = targets(node) if isinstance(node, cst.Assign) else []
-        own = (each for each in assigned if self.syntax.source_of(each) is keep.site.node)
-        return next(own, store_in(node).holder)
-
     def _is_an_entry(self, node: cst.CSTNode, keep: Keep) -> bool:
-        """As in `out, states[key] = ...`, where `_target` gives `states`."""
+        """As in `out, states[key] = ...`, where `target` gives `states`."""
         assigned = targets(node) if isinstance(node, cst.Assign) else []
-        holder = self._target(node, keep)
+        holder = self.target(node, keep)
         is_indexed = any(isinstance(each, cst.Subscript) and each.value is holder for each in assigned)
         return is_indexed and not keep.in_place
 
@@ -167,7 +162,7 @@ class UndetachedState(KeepingRule):
 
     def _cut(self, editor: Editor, node: cst.CSTNode, states: list[Keep]) -> Fix | None:
         loop, frame = states[0].loop, self.flow.frame
-        named = {name: keep for keep in states if (name := dotted(self._target(node, keep)))}
+        named = {name: keep for keep in states if (name := dotted(self.target(node, keep)))}
         if loop.frame is frame and body_of(loop):
             step = loop.node
         elif frame.receiver and all("." in name for name in named):
