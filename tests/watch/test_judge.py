@@ -229,7 +229,12 @@ def test_growth_that_is_no_leak_is_not_denied(holder, verdict):
     ("options", "verdict"),
     [
         ({"heap": lambda step: 500 * step}, "No leak above 1 kB a step, but {} gained 500 B a step."),
-        ({"small_objects": lambda step: 96 * step}, "No leak above 1 kB a step, but {} gained 96 B a step."),
+        (
+            {"small_objects": lambda step: 96 * step, "steps": [step * 200 for step in STEPS]},
+            "No leak above 1 kB a step, but {} gained 96 B a step.",
+        ),
+        # As Python's free lists fill.
+        ({"small_objects": lambda step: 96 * step}, "No leak: nothing kept growing."),
         ({"allocated": lambda step: 512 * step}, "No leak above 1 kB a step, but {} gained 512 B a step."),
         ({"unnamed": lambda step: 4000 * step}, "No leak found, but {} gained 4 kB a step."),
         ({"heap": lambda step: 3000 * step, "steps": STEPS[:9]}, "No leak found, but {} gained 3 kB a step."),

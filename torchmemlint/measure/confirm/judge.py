@@ -19,7 +19,7 @@ from torchmemlint.source.disk import relative_path
 _LEAST_SECONDS, _LEAST_SHARE_OF_A_STEP = 20e-6, 0.005
 # An allocator that reuses the blocks of a growing tensor reserves at most the old one and the new.
 _BLOCKS_OF_A_COPY = 2
-_TO_THE_END = "use --run, with enough --steps for the program to end"
+_TO_THE_END = "only --run with enough --steps for the program to end can tell"
 _STOPPED = "This holds for the first {} steps; a warm-up in an installed package may end later."
 
 

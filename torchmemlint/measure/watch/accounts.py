@@ -27,6 +27,8 @@ _CERTAIN_BESIDE_NEW_SHAPES = 64_000_000
 _DOUBTFUL_AT_ONE_PACE, _ONE_PACE = 64_000, 1.2
 # From this much at one pace, it is no doubt yet, but it is told.
 _TOLD_AT_ONE_PACE = 8_000
+# Python counts the tuples that it keeps for reuse as alive: up to 2,000 of each of 20 lengths.
+_FREE_LISTS = 2_000_000
 # A pace is measured between censuses of which each is this much later than the one before.
 _LEAST_SPACING = 1.2
 # One jump is a library that is used for the first time. From the second number on, less in all is a doubt.
@@ -171,12 +173,13 @@ def slight_remainder(balances: list[Balance], named: list[Series]) -> float:
         rest = _unnamed(named, a, b)
         return rest.total - max(rest.per_weight, 0)
 
-    gains = (books.on_the_heap, books.in_small_objects, books.in_shared_memory, books.on_devices, unnamed)
-    found = (
-        books.steady(stretches[-1], gain, 1, 2) or _at_one_pace(stretches[-1], gain, _TOLD_AT_ONE_PACE)
-        for gain in gains
-    )
-    return sum(growth.bytes_per_step for growth in found if growth)
+    def rate(gain: books.Gain, least_in_all: float = 0) -> float:
+        last = stretches[-1]
+        growth = books.steady(last, gain, 1, 2) or _at_one_pace(last, gain, _TOLD_AT_ONE_PACE)
+        return growth.bytes_per_step if growth and growth.bytes >= least_in_all else 0
+
+    exact = (books.on_the_heap, books.in_shared_memory, books.on_devices, unnamed)
+    return sum(map(rate, exact)) + rate(books.in_small_objects, _FREE_LISTS)
 
 
 def _unnamed(named: list[Series], a: Balance, b: Balance) -> Size:

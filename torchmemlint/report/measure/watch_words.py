@@ -199,7 +199,7 @@ def bounded(group: Sequence[Bounded]) -> str:
         what = {
             "members": f"will stop at about {final}, once each member has been used",
             "levelled": f"has levelled off at about {final}",
-            "released": f"reaches {final} and is emptied {every}",
+            "released": f"reaches {final} and is cut back {every}",
             "pass": f"has collected {final} in one pass over a loader, {rate(first)}",
             "sequence": f"grows with the sequence, and has reached {final}",
         }[first.reason]

@@ -30,8 +30,8 @@ class Recorder:
         self.ledger = Ledger()
         self.host, self.gpu = HostProfiler(), GpuHistory()
         self.source: Source | None = None
-        # How often allocations have gone unheard, and the blocks that were dropped for that.
-        self.gaps = self.forgotten = 0
+        # How often allocations have gone unheard, and the booked blocks that were dropped for that.
+        self.gaps = self.forgotten = self._booked = 0
         self.has_autocast = False
         # From this time on, the phase is not known yet.
         self.undecided_since: int | None = None
@@ -91,9 +91,13 @@ class Recorder:
                 source.stop()
         self.forget()
 
+    def note_booked(self) -> None:
+        """Blocks that come and go between two censuses are in neither's counters."""
+        self._booked = sum(len(account.blocks) for account in self.ledger.accounts.values())
+
     def forget(self) -> None:
         self.gaps += 1
-        self.forgotten += sum(len(account.blocks) for account in self.ledger.accounts.values())
+        self.forgotten, self._booked = self.forgotten + self._booked, 0
         self.ledger.forget_blocks()
 
     def _replay(self, everything: bool) -> None:

@@ -144,6 +144,7 @@ class PeakTracker:
             self.figures.count(census, self.phase, self.step)
         if self.recorder.can_drain() and self.recorder.reconcile(census) > _MOST_UNHEARD:
             self.figures.inexact.add(self.phase)
+        self.recorder.note_booked()
         self._threads.look()
 
     def loaded(self, batch: Batch) -> None:
