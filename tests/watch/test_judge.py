@@ -95,6 +95,21 @@ HOLDERS = {
         "leak graphs",
     ),
     "joined and cleared each epoch": (lambda step: tensor(steady(step % 70)), {}, "nothing"),
+    "joined and dropped often, and last for longest": (
+        lambda step: tensor(steady(step % 20 if step < 100 else step - 100)),
+        {"steps": (*range(2, 100, 3), 105, 110, 120, 130, 140, 150, 160)},
+        "not judged",
+    ),
+    "joined and dropped often, and after the longest too": (
+        lambda step: tensor(steady(step % 20 if step < 100 else (step - 100) % 62)),
+        {"steps": (*range(2, 100, 3), 105, 110, 120, 130, 140, 150, 160, 170)},
+        "released",
+    ),
+    "joined and dropped often, and then never": (
+        lambda step: tensor(steady(step % 20 if step < 100 else step - 100)),
+        {"steps": (*range(2, 100, 3), 105, 110, 120, 140, 160, 180, 200, 225, 250)},
+        "leak tensors",
+    ),
     "a joined tensor": (lambda step: tensor(steady(step)), {}, "leak tensors"),
     "batches sorted by length": (lambda step: tensor(steady(step)), {"work": steady}, "nothing"),
     "a mask for ever longer batches": (lambda step: tensor(1000 * step**2), {"work": steady}, "not judged"),

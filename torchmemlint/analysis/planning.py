@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from torchmemlint.analysis.loop_signs import may_have_steps, may_take_batches
 from torchmemlint.knowledge import torch_layers as layers
@@ -11,7 +11,6 @@ from torchmemlint.knowledge.libraries import HOOK_NAMES, TORCH_PACKAGES
 from torchmemlint.knowledge.library import words
 from torchmemlint.project.index import Project
 from torchmemlint.project.modules import Module, Scope
-from torchmemlint.project.work import reachable
 
 # Methods that give torch away in a file that does not import it.
 _OF_TORCH = words("backward cpu cuda detach eval forward load_state_dict parameters train zero_grad")
@@ -88,13 +87,9 @@ def has_signs(scope: Scope) -> bool:
         return (
             scope.name != "forward"
             or "backward" in scope.uses.called
-            or any(map(_may_keep, with_helpers(scope)))
+            or any(map(_may_keep, scope.with_helpers()))
         )
     return is_a_step(scope) or may_have_steps(scope)
-
-
-def with_helpers(scope: Scope) -> Iterator[Scope]:
-    return reachable([scope], lambda each: each.helpers)
 
 
 def _may_keep(scope: Scope) -> bool:

@@ -10,6 +10,7 @@ from torchmemlint.findings import SourceError, Span
 from torchmemlint.project.parsing import InvalidSyntax, parse
 from torchmemlint.project.trees import Definition, Located, dotted, import_bindings, root_name, target_names
 from torchmemlint.project.uses import Uses, uses_of
+from torchmemlint.project.work import reachable
 
 MAX_CHARACTERS = 10_000_000
 _BRIEF = 60
@@ -112,6 +113,9 @@ class Scope:
         """The functions of its class and of its file that it may call."""
         beside = (*(self.parent.children if self.parent else ()), *self.module.top.children)
         return [each for each in beside if each.name in self.uses.called and not each.is_class]
+
+    def with_helpers(self) -> Iterator[Scope]:
+        return reachable([self], lambda each: each.helpers)
 
     @cached_property
     def adds_to_outside(self) -> bool:

@@ -8,7 +8,6 @@ from collections.abc import Hashable
 from torchmemlint.analysis.interpret import functions, heap, objects, tensors
 from torchmemlint.analysis.interpret.machine import Machine
 from torchmemlint.analysis.interpret.views import view
-from torchmemlint.analysis.planning import with_helpers
 from torchmemlint.analysis.values.base import Cell, Link, Over, Role, Site, Value
 from torchmemlint.analysis.values.data import (
     Alias,
@@ -214,7 +213,7 @@ def _keeps_or_cuts(forward: Scope) -> bool:
     uses = forward.uses
     cuts = uses.called & _MAY_CUT or forward.decorators
     shared = uses.outer or (uses.updates and _uses_a_global_table(forward))
-    adds = (each.adds_to_outside for each in with_helpers(forward))
+    adds = (each.adds_to_outside for each in forward.with_helpers())
     return bool(uses.stored_attributes or cuts or shared) or any(adds)
 
 

@@ -45,7 +45,7 @@ def smaller_batch(run: Run) -> Iterator[Change]:
     if not run.training:
         return
     course = run.training.course
-    calls = [call for call in course.training_calls if call.batch_size]
+    calls = run.training.calls_on_the_batch
     # Those of the first model: a later one may get the batch's rows flattened.
     rows = max((call.batch_size or 0 for call in calls if call.layer == calls[0].layer), default=0)
     if not rows or are_connected(run.training, rows):

@@ -9,8 +9,8 @@ from dataclasses import replace
 from torchmemlint.measure.advice.adviser import advise, advise_after_a_failure
 from torchmemlint.measure.advice.breakdown import broken_down
 from torchmemlint.measure.advice.changes import Run, recorded_phase
-from torchmemlint.measure.advice.pairs import Moment, moments_with_pairs
 from torchmemlint.measure.advice.reading import read_timeline
+from torchmemlint.measure.advice.scaling import Scaling, scaling_of
 from torchmemlint.measure.advice.timeline import Timeline
 from torchmemlint.measure.events import Event
 from torchmemlint.measure.watch.results import Advice, OutOfMemory, Peak
@@ -46,9 +46,9 @@ class Timelines:
                 return run.peaks[0], Advice(limit, unknown=f"the watcher failed to work them out: {fault}")
         return self._last[1]
 
-    def with_pairs(self) -> list[Moment]:
-        """The moments of training steps that compare their samples."""
-        return [moment for timeline in self._read(True) for moment in moments_with_pairs(timeline)]
+    def scalings(self) -> list[Scaling]:
+        """Of the training steps that do not grow in step with the batch."""
+        return list(filter(None, map(scaling_of, self._read(True))))
 
     def _read(self, has_backward: bool) -> list[Timeline]:
         return [

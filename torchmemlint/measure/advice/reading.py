@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from itertools import starmap
 from operator import attrgetter
 
+from torchmemlint.measure.advice.banks import hold_banks_fixed
 from torchmemlint.measure.advice.course import Course, elements
 from torchmemlint.measure.advice.timeline import Block, Timeline
 from torchmemlint.runtime.watch.peak.timeline import DOUBTFUL, LASTING, SCALES, Call, Life, Made, Sighting
@@ -44,6 +45,7 @@ def read_timeline(text: str, until: int | None, is_last: bool = False) -> Timeli
     _place_in_the_model(timeline, lives)
     _scale_what_builds_a_batch(timeline, lives)
     _scale_samples(timeline)
+    hold_banks_fixed(timeline)
     return timeline
 
 

@@ -188,7 +188,7 @@ def _of_samples(timeline: Timeline, rows: int) -> set[int]:
     weights = {block.weight for block in timeline.blocks if block.role == "parameters"}
     takers = {node for leaf, nodes in timeline.users.items() if leaf not in weights for node in nodes}
     uses = timeline.uses_of_weights
-    for node in course.nodes.values():
+    for node in (it for it in course.nodes.values() if it.number not in timeline.bank_nodes):
         sources = [it for it in course.inputs_of(node) if it.number in found]
         is_of_one = not picked.isdisjoint(node.inputs)
         joins_them = is_of_one and node.operation == "Stack" and node.shape[0] == rows

@@ -27,6 +27,8 @@ class Block:
     # Whether it grows with the batch, and whether that is the training step's.
     scales: bool = False
     is_trainings: bool = True
+    # It would be taken to, but is made from an input that is the same whatever the batch.
+    is_of_a_bank: bool = False
     layer: int | None = None
     at: int | None = None
     # The node that made it, or whose result it is the gradient of, and those that saved it.
@@ -81,6 +83,9 @@ class Timeline:
     is_last: bool
     # The nodes that use each weight which learns.
     users: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+    # The calls whose inputs are the same whatever the batch, and the nodes that come from those alone.
+    bank_calls: set[Call] = field(default_factory=set)
+    bank_nodes: set[int] = field(default_factory=set)
 
     def alive_at(self, time: float) -> list[Block]:
         return [block for block in self.blocks if block.born <= time < block.died]
@@ -96,6 +101,11 @@ class Timeline:
     def batches(self) -> list[Block]:
         """What the program has given to its models."""
         return [it for it in self.blocks if it.input_of and self.course.calls[it.input_of[0]].outer is None]
+
+    @property
+    def calls_on_the_batch(self) -> list[Call]:
+        """The outermost ones of training."""
+        return [it for it in self.course.training_calls if it.batch_size and it not in self.bank_calls]
 
     @cached_property
     def uses_of_weights(self) -> Counter[int]:

@@ -108,7 +108,7 @@ class Collector:
             has_backward = bool(top.peaks and top.peaks["has_backward"])
             run = Run([], own, leaks_in(top.loops), list(bounded_in(top.loops)), has_backward, aim)
             peak, advice = top.timelines[peak.device or ""].explain(run, limit, failure)
-        pairs = top.timelines[peak.device or ""].with_pairs() if fit and not failure else []
+        scalings = top.timelines[peak.device or ""].scalings() if fit and not failure else []
         spike = top.spike_above(peak.bytes) if peak.device == "cpu" and peak.method != "traced" else ()
         largest = first.main.event["largest"] if first.main else ()
         return Results(
@@ -129,7 +129,7 @@ class Collector:
             peak=peak,
             other_peaks=tuple(other_peaks),
             out_of_memory=failure,
-            fit=None if fit is None else largest_batch(fit, top.peaks, own, pairs, failure is not None),
+            fit=None if fit is None else largest_batch(fit, top.peaks, own, scalings, failure is not None),
             advice=advice,
             usage=usage,
             largest=tuple(held({"path": path, "bytes": size}) for path, size in largest),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from torchmemlint.measure.advice.pairs import Moment
+from torchmemlint.measure.advice.scaling import Moment, Scaling
 from torchmemlint.measure.units import size
 from torchmemlint.measure.watch.peaks import NEARLY, STEPLESS, Record, phase_name
 from torchmemlint.measure.watch.results import Fit, Peak
@@ -27,12 +27,9 @@ def _unknown(limit: int, why: str, batch: int | None = None, phase: str | None =
 
 
 def largest_batch(
-    limit: int, event: Record | None, peaks: list[Peak], pairs: list[Moment], ran_out: bool
+    limit: int, event: Record | None, peaks: list[Peak], scalings: list[Scaling], ran_out: bool
 ) -> Fit:
-    """`peaks` are those of one device in the process that sent `event`, highest first.
-
-    `pairs` are the moments of its training, if that compares samples.
-    """
+    """`peaks` are those of one device in the process that sent `event`, highest first."""
     if ran_out:
         return _unknown(limit, "memory ran out before the run's peak was seen; try a smaller batch")
     recorded = event["recorded"] if event and peaks else ()
@@ -45,7 +42,7 @@ def largest_batch(
         if peak.phase in STEPLESS and peak.bytes > limit:
             why = f"{peak.phase} alone takes {size(peak.bytes)}"
             return Fit(limit, records[0]["batch_size"], 0, (), (why,), peak.phase)
-    fits = [_of_a_phase(limit, it, event, pairs if it["phase"] == "training" else []) for it in records]
+    fits = [_of_a_phase(limit, it, event, scalings if it["phase"] == "training" else []) for it in records]
     main = next((it for it in fits if it.phase == "training"), fits[0])
     # Phases with one batch size are taken to share one setting.
     binding = [it for it in fits if it.batch_size == main.batch_size or _must_shrink(it)]
@@ -57,15 +54,16 @@ def _must_shrink(found: Fit) -> bool:
     return found.largest_batch is None or found.largest_batch < (found.batch_size or 0)
 
 
-def _of_a_phase(limit: int, record: Record, event: Record, pairs: list[Moment]) -> Fit:
+def _of_a_phase(limit: int, record: Record, event: Record, scalings: list[Scaling]) -> Fit:
     batch, phase = record["batch_size"], phase_name(record["phase"], event)
     marks = [
         mark[2] for mark in event["high_water"] if tuple(mark[:2]) == (record["device"], record["phase"])
     ]
     # The allocator's own mark includes its rounding.
     unseen = max(max(marks, default=0) - record["bytes"], 0)
+    moments = [moment for it in scalings for moment in it.moments]
     fronts = [
-        [*(Moment(fixed + unseen, each) for fixed, each in front), *pairs] for front in record["fronts"]
+        [*(Moment(fixed + unseen, each) for fixed, each in front), *moments] for front in record["fronts"]
     ]
     if not batch:
         why = "no tensor was seen to go into the model; give the batch's size with --batch-size"
@@ -74,6 +72,13 @@ def _of_a_phase(limit: int, record: Record, event: Record, pairs: list[Moment]) 
         it.each for it in fronts[0]
     ):
         return _unknown(limit, "it is not known what the peak was made of", batch, phase)
+    if has_bank := any(it.has_bank for it in scalings):
+        # Only a step that was recorded in detail tells the bank's share from the batch's.
+        batch = scalings[0].batch
+        if max(it.at(batch) for it in moments) < record["bytes"] * NEARLY:
+            why = "a part of each step does not follow the batch, and the peak was not recorded in detail"
+            return _unknown(limit, why, batch, phase)
+        fronts = [[it._replace(fixed=it.fixed + unseen) for it in moments]]
     answers = [_largest(limit, front) for front in fronts]
     largest = int(min(answers))
     doubled = [count for power in range(_MOST_PREDICTIONS) if (count := batch << power) < largest]
@@ -84,7 +89,9 @@ def _of_a_phase(limit: int, record: Record, event: Record, pairs: list[Moment]) 
     assumptions = [f"this run's batch has {batch:,} samples; if not, give its size with --batch-size"]
     if largest * _WORTH_A_WORD < max(answers):
         assumptions.append("the worse case for tensors that could be either a weight's copy or the batch's")
-    if pairs:
+    if has_bank:
+        assumptions.append("a module that gets the same tensor at each step takes as much at any batch")
+    if any(it.has_pairs for it in scalings):
         assumptions.append("each sample is compared with all others, which grows with the batch's square")
     return Fit(limit, batch, largest, predictions, (*assumptions, *_ASSUMPTIONS), phase)
 

@@ -31,6 +31,8 @@ _MUCH_COLLECTED_GARBAGE = 32_000_000
 _OUTGROWN, _OUTGROWN_AFTER_SEVERAL, _SEVERAL = 2, 4, 3
 # One that was emptied only once or twice, and is fuller than then by this factor, may never be again.
 _OVERDUE = 1.25
+# A tensor that is back at this share of its top has no floor that could hide a leak.
+_NEARLY_EMPTY = 0.25
 # A holder follows the batch if, over the later steps, it gains at most this many times the batch's share.
 _IN_STEP_WITH_THE_BATCH = 1.5
 _FEWEST_NODES = 3
@@ -188,9 +190,11 @@ def judge(series: Series, setting: Setting) -> Growth | None:
     is_new = len(released) < _SEVERAL
     if _outgrows(current, released, series.pace, _OUTGROWN if is_new else _OUTGROWN_AFTER_SEVERAL):
         return _unreleased(Growth(series, current), setting)
-    found = _released(longest, setting)
-    # Only its length tells how full it was when it was emptied.
-    is_overdue = is_new and series.pace.releases and _outgrows(current, released, series.pace, _OVERDUE)
+    restarts = not is_new and seen[-1].first.size.total < longest.climb.top * _NEARLY_EMPTY
+    found = _released(longest, setting, restarts)
+    # Only its length tells how full a container was when it was emptied. One tensor's falls may be noise.
+    may_go_on = longest.is_replaced or (is_new and series.pace.releases)
+    is_overdue = may_go_on and _outgrows(current, released, series.pace, _OVERDUE)
     if is_overdue and found and found.verdict == "bounded":
         return Growth(series, current, "doubt")
     return found
@@ -209,10 +213,11 @@ def _garbage(growth: Growth, was_collected: bool) -> Growth | None:
     return replace(growth, verdict="leak" if is_much else "bounded", reason="released")
 
 
-def _released(growth: Growth, setting: Setting) -> Growth | None:
+def _released(growth: Growth, setting: Setting, restarts: bool) -> Growth | None:
     growth, climb = replace(growth, reason="released"), growth.climb
-    # One tensor that is sometimes smaller has not been seen to be emptied.
-    if growth.is_replaced or not growth.has_risen or not _matters(growth, setting.least):
+    # One tensor may be smaller by chance. One that rises for long, and often starts anew, is emptied.
+    may_be_chance = growth.is_replaced and not (restarts and climb.rises > _RISES)
+    if may_be_chance or not growth.has_risen or not _matters(growth, setting.least):
         return replace(growth, verdict="harmless") if growth.series.pace.releases else None
     if _wastes_much(growth) and not climb.has_slowed(Pace()):
         return growth

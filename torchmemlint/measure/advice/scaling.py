@@ -1,4 +1,4 @@
-"""The memory that grows with the square of the batch, where each sample is compared with all others."""
+"""How a step grows with the batch, if not in step: a bank stays, and pairs of samples go by its square."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from torchmemlint.measure.advice.course import elements, reached
 from torchmemlint.measure.advice.samples import comparisons
-from torchmemlint.measure.advice.timeline import Block, Timeline, totals
+from torchmemlint.measure.advice.timeline import Block, Timeline, peak_of, totals
 from torchmemlint.runtime.watch.peak.timeline import LASTING
 
 # Of a mask, a half, a float and an index.
 _WIDTHS = (1, 2, 4, 8)
+# With less of the peak than this, as a table of positions has, a bank hardly changes which batch fits.
+_SHARE_OF_A_BANK = 0.05
 
 
 class Moment(NamedTuple):
@@ -25,13 +27,25 @@ class Moment(NamedTuple):
         return self.fixed + self.each * batch + self.each_pair * batch**2
 
 
-def moments_with_pairs(timeline: Timeline) -> list[Moment]:
-    """Empty if its training compares no samples."""
+class Scaling(NamedTuple):
+    batch: int
+    moments: list[Moment]
+    has_bank: bool
+
+    @property
+    def has_pairs(self) -> bool:
+        return any(it.each_pair for it in self.moments)
+
+
+def scaling_of(timeline: Timeline) -> Scaling | None:
+    """None if its training compares no samples, and has no bank that matters."""
     course = timeline.course
-    rows = next((call.batch_size for call in course.training_calls if call.batch_size), 0)
+    rows = next((call.batch_size or 0 for call in timeline.calls_on_the_batch), 0)
     pairs = list(comparisons(timeline, rows)) if rows > 1 else []
-    if not pairs:
-        return []
+    banked = peak_of(it for it in timeline.blocks if it.is_of_a_bank)
+    has_bank = banked > 0 and banked > peak_of(timeline.blocks) * _SHARE_OF_A_BANK
+    if not rows or not (pairs or has_bank):
+        return None
     sizes = {elements(node) * width for node in pairs for width in _WIDTHS}
     later = {node.number for node in reached(pairs, course.consumers_of)}
 
@@ -41,7 +55,8 @@ def moments_with_pairs(timeline: Timeline) -> list[Moment]:
 
     parts = [totals(it for it in timeline.blocks if power(it) == exponent) for exponent in range(3)]
     times = {time for part in parts for time, _ in part if 0 <= time <= course.ended}
-    return [Moment(*(_at(time, part) / rows**it for it, part in enumerate(parts))) for time in times]
+    moments = [Moment(*(_at(time, part) / rows**it for it, part in enumerate(parts))) for time in times]
+    return Scaling(rows, moments, has_bank)
 
 
 def _at(time: float, part: list[tuple[float, float]]) -> float:
