@@ -188,6 +188,12 @@ def test_mappings_are_judged_however_close_the_censuses_are_and_two_arenas_are_n
     assert mapped(lambda step: ARENA * ((step > steps[-4]) + (step > steps[-2]))) != "mapped"
 
 
+def test_a_pace_is_kept_though_an_allocation_falls_on_either_side_of_a_census():
+    # A run that loses 4 kB at every other step, in kB.
+    read = {2: 0, 7: 28, 14: 45, 23: 61, 29: 72, 37: 98, 47: 115, 59: 140, 74: 171, 92: 207}
+    assert outcome(replay(steps=tuple(read), heap=lambda step: read[step] * 1000)) == "not judged"
+
+
 def test_no_leak_hides_in_noise_and_noise_is_seldom_a_leak():
     alarms = 0
     for seed in range(100):

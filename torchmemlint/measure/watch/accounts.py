@@ -25,6 +25,8 @@ _CERTAIN_BESIDE_NEW_SHAPES = 64_000_000
 # Caches fill ever more slowly. So less is a doubt too, from this much, if the heap keeps its pace within
 # this factor.
 _DOUBTFUL_AT_ONE_PACE, _ONE_PACE = 64_000, 1.2
+# Growth comes in whole allocations, so a stretch may be off by this share of the least that counts.
+_SLACK_OF_A_STRETCH = 1 / 16
 # From this much at one pace, it is no doubt yet, but it is told.
 _TOLD_AT_ONE_PACE = 8_000
 # Python counts the tuples that it keeps for reuse as alive: up to 2,000 of each of 20 lengths.
@@ -229,7 +231,12 @@ def _at_one_pace(balances: list[Balance], gain: books.Gain, least_in_all: float)
     pairs = [pair for alike in _by_reach(balances) for pair in pairwise(_far_apart(alike))]
     stretches = [(gain(a, b), b.step - a.step) for a, b in pairs[-PARTS - 1 :]]
     rate = statistics.median(size / steps for size, steps in stretches)
-    gains = [size for size, steps in stretches if rate / _ONE_PACE <= size / steps <= rate * _ONE_PACE]
+    slack = least_in_all * _SLACK_OF_A_STRETCH
+    gains = [
+        size
+        for size, steps in stretches
+        if rate > 0 and rate * steps / _ONE_PACE - slack <= size <= rate * steps * _ONE_PACE + slack
+    ]
     return books.Steady(rate, sum(gains)) if len(gains) >= PARTS and sum(gains) >= least_in_all else None
 
 
