@@ -250,6 +250,9 @@ def _is_bounded(trace: Trace, keep: Keep) -> bool:
 
 def _is_made_afresh(trace: Trace, keep: Keep) -> bool:
     """Only some rounds assign a new container, but each that adds to it has just done so."""
+    # One that an outer loop assigns lasts through all rounds of this one.
+    if keep.holder.site.time < keep.loop.start:
+        return False
     guards, decided = trace.remade.get(keep.holder), keep.site.context.decided
     if guards is None or not all(each.is_folded or decided.get(each.key) == each.truth for each in guards):
         return False
