@@ -6,13 +6,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torchmemlint.measure.advice.course import PRODUCTS, elements
+from torchmemlint.measure.advice.course import DISTANCES, PRODUCTS, elements
 from torchmemlint.measure.advice.timeline import Block, Timeline
 from torchmemlint.runtime.watch.peak.timeline import Call, Node
 
 # A slice of a data set has less than this share of its block, even if each number takes 8 bytes.
 _WIDEST, _LEAST_SHARE = 8, 0.9
-_PAIRING = (*PRODUCTS, "Bmm", "Cdist", "EuclideanDist")
+_PAIRING = (*PRODUCTS, "Bmm", *DISTANCES)
 
 
 def hold_banks_fixed(timeline: Timeline) -> None:

@@ -22,6 +22,7 @@ RESHAPES = ("View", "UnsafeView", "ReshapeAlias")
 VIEWS = (*RESHAPES, "Expand", "Slice", "Squeeze", "Unsqueeze", "Clone", "Alias")
 TRANSPOSES = ("Permute", "Transpose")
 PRODUCTS = ("Mm", "Addmm")
+DISTANCES = ("Cdist", "EuclideanDist")
 # On a real GPU, and on the simulated one.
 RECURRENT = ("CudnnRnn", "_Layer")
 

@@ -6,7 +6,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torchmemlint.measure.advice.course import PRODUCTS, RECURRENT, RESHAPES, TRANSPOSES, VIEWS, Course
+from torchmemlint.measure.advice.course import (
+    DISTANCES,
+    PRODUCTS,
+    RECURRENT,
+    RESHAPES,
+    TRANSPOSES,
+    VIEWS,
+    Course,
+)
 from torchmemlint.measure.advice.timeline import Block, Timeline
 from torchmemlint.runtime.watch.peak.timeline import Node
 
@@ -16,7 +24,6 @@ _SCATTERS = ("IndexAdd", "IndexPut", "IndexReduce", "ScatterAdd", "ScatterReduce
 _PREPARATIONS = ("T", "ToCopy", *TRANSPOSES)
 # The graph starts at the weights. A sample comes into it through one of these.
 _LAYERS = (*PRODUCTS, *RECURRENT, "MkldnnRnnLayer", "Bmm", "Convolution", "Embedding", "EmbeddingBag")
-_DISTANCES = ("Cdist", "EuclideanDist")
 _PICKS = ("Select", "Unbind")
 _SUMS = ("Sum", "Mean", "Nansum")
 _NORMS = ("LinalgVectorNorm", "Norm")
@@ -121,10 +128,10 @@ def _makes_pairs(node: Node, sources: list[Node], rows: int) -> bool:
     shapes = [tuple(source.shape) for source in sources]
     if node.operation == "Pdist":
         return True
-    if node.operation in _DISTANCES or _is_one_product(node):
+    if node.operation in DISTANCES or _is_one_product(node):
         # A query may have several passages. With one input in the graph, the other may be a codebook.
         are_samples = all(it > 1 and (it % rows == 0 or rows % it == 0) for it in node.shape[-2:])
-        is_square = node.operation in _DISTANCES and tuple(node.shape[-2:]) == (rows, rows)
+        is_square = node.operation in DISTANCES and tuple(node.shape[-2:]) == (rows, rows)
         return is_square or (are_samples and len(sources) > 1)
     # By broadcasting, as in `x[:, None] - x`.
     is_square = tuple(node.shape[:2]) == (rows, rows) and node.operation not in PRODUCTS
